@@ -23,6 +23,10 @@ def predicted(script, status):
         "srun\nif [ $? -ne 75 ]; then scontrol; fi",
         'srun\nstatus=$?\necho over\nif [[ "${status}" == 75 ]]; then scontrol; fi',
         "srun\ntest $? -gt 0 || scontrol",
+        "srun; s=$?; [ $s -eq 75 ] || [ $s -eq 1 ] && scontrol",
+        "srun; s=$?; [ $s -ne 0 ] && ! [ $s -eq 1 ] && scontrol",
+        "srun; s=$?; if [ $s -gt 0 ] && [ $s -ne 1 ]; then scontrol; fi",
+        "srun || [ $? -eq 75 ] && scontrol",
     ],
 )
 def test_a_plain_test_of_the_status_is_read_as_bash_reads_it(script, status):
@@ -37,6 +41,10 @@ def test_a_plain_test_of_the_status_is_read_as_bash_reads_it(script, status):
         'srun\nif [ "$warned" = 1 ]; then scontrol; fi',
         "srun\nif [ $? -eq 0 ]; then echo finished; else scontrol; fi",
         "srun\n[ $? -eq 0 ] && exit\nscontrol",
+        'srun; s=$?; [ "$warned" = 1 ] || [ $s -eq 75 ] && scontrol',
+        "srun; s=$?; [ $s -eq 0 ] && exit; [ $s -ne 1 ] && scontrol",
+        "srun; s=$?; [ $s -ne 0 ] && { [ $s -ne 1 ] && scontrol; }",
+        "srun; s=$?; if [ $s -ne 0 ]; then if [ $s -ne 1 ]; then scontrol; fi; fi",
     ],
 )
 def test_other_forms_get_no_verdict(script):

@@ -12,6 +12,7 @@ _OPTIONS = ("-N --nodes", "-n --ntasks", "--ntasks-per-node", "-t --time", "--si
 _GPU_OPTIONS = ("--gres", "-G --gpus", "--gpus-per-node", "--gpus-per-task")
 _REDIRECTION = re.compile(r"(?<=\s)(?:\d*>>?&?|&>>?)\s*[^\s;&|]+")
 _PUNCTUATION = ";&|()\n"
+_JOINS, _LEAVING = ("&&", "||"), ("exit", "return", "break", "continue")
 _OPENING, _CLOSING = {"if", "case", "while", "until", "for"}, {"fi", "esac", "done"}
 _KEYWORDS = {*_OPENING, *_CLOSING, "then", "elif", "else", "do", "!", "{", "}", "function"}
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "gt", "ge", "lt", "le")}
@@ -68,7 +69,7 @@ def commands_in(text: str) -> list[Command]:
     for token in _tokens(_REDIRECTION.sub("", text.replace("\\\n", "")) + "\n"):
         if token and not token.strip(_PUNCTUATION):
             if words:
-                is_guarded = before in ("&&", "||") or bool({"if", "case"} & {*blocks})
+                is_guarded = before in _JOINS or bool({"if", "case"} & {*blocks})
                 found.append(Command(words, token.strip(), tuple(blocks), is_guarded, tuple(keywords)))
                 keywords = []
             if words or token.strip():
@@ -78,7 +79,7 @@ def commands_in(text: str) -> list[Command]:
         else:
             keywords.append(token)
             if token in _OPENING or token == "{":
-                blocks.append("if" if token == "{" and before in ("&&", "||") else token)
+                blocks.append("if" if token == "{" and before in _JOINS else token)
             elif token in _CLOSING or token == "}":
                 del blocks[-1:]
     return found
@@ -86,22 +87,40 @@ def commands_in(text: str) -> list[Command]:
 
 def runs_after(status: int, commands: list[Command], command: Command) -> bool | None:
     """Whether `command` runs once `commands[0]` exits with `status`. None if no plain test decides."""
-    program, *between = commands[: commands.index(command)]
-    while between and between[-1].is_a("echo") and not command.keywords and between[-1].after in ("", ";"):
-        command = between.pop()
-    test = between[-1] if between else program
-    names = {"$?", *(f"${one.words[0][:-3]}" for one in between if one.words[0].endswith("=$?"))}
-    found = _COMPARISON.fullmatch(re.sub("[{}]", "", " ".join(test.words)))
-    if test is program:
-        holds = status == 0
-    elif found and found[1] in names:
-        holds = _COMPARISONS[found[2]](status, int(found[3]))
-    else:
+    before = commands[: commands.index(command)]
+    while before[-1].is_a("echo") and not command.keywords and before[-1].after in ("", ";"):
+        command = before.pop()
+    start = len(before) - 1
+    while start and before[start - 1].after in _JOINS and {*before[start].keywords} <= {"!"}:
+        start -= 1
+    first, holds = before[start], _chain_holds(status, before, start)
+    if holds is None:
         return None
-    holds ^= "!" in test.keywords
-    if test.after in ("&&", "||"):
-        return holds == (test.after == "&&")
-    return holds if "if" in test.keywords and command.keywords == ("then",) else None
+    if before[-1].after in _JOINS:
+        holds = holds == (before[-1].after == "&&")
+    elif "if" not in first.keywords or command.keywords != ("then",):
+        return None
+    outer_tests = sum(block in ("if", "case") for block in first.within) - ("if" in first.keywords)
+    may_not_get_there = outer_tests or any(one.words[0] in _LEAVING for one in before)
+    return None if holds and may_not_get_there else holds
+
+
+def _chain_holds(status: int, commands: list[Command], start: int) -> bool | None:
+    """The outcome of `commands[start:]`, which && and || join. The shell reads them from left to right."""
+    saved = {f"${one.words[0][:-3]}" for one in commands if one.words[0].endswith("=$?")}
+    holds, join = True, "&&"
+    for place, test in enumerate(commands[start:], start):
+        found = _COMPARISON.fullmatch(re.sub("[{}]", "", " ".join(test.words)))
+        if place == 0:
+            outcome = status == 0
+        elif found and (found[1] in saved or (found[1] == "$?" and place in (1, start))):
+            outcome = _COMPARISONS[found[2]](status, int(found[3]))
+        else:
+            return None
+        if holds == (join == "&&"):
+            holds = outcome ^ ("!" in test.keywords)
+        join = test.after
+    return holds
 
 
 def run_by_trap(commands: list[Command], signal: str) -> list[Command]:
