@@ -3,6 +3,7 @@ import re
 import urllib.error
 import urllib.request
 
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
@@ -13,6 +14,7 @@ from tools.pages import ROOT
 
 pytestmark = pytest.mark.slow
 needs_chromium = pytest.mark.skipif(browser.CHROMIUM is None, reason="needs Chromium on PATH")
+fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 TALL = 9000  # JupyterLab renders only the cells in view
 
 
@@ -76,8 +78,24 @@ def test_the_gpu_picker_on_a_fake_node(tmp_path):
     assert json.loads((tmp_path / "config/choice.json").read_text())["gpus"] == ["GPU-22aa", "GPU-33aa"]
 
 
+def test_a_sites_own_save_hook_runs_beside_ours(tmp_path):
+    (tmp_path / "jupyter_config_dir").mkdir()
+    (tmp_path / "jupyter_config_dir/jupyter_server_config.py").write_text(
+        "c.ContentsManager.pre_save_hook = lambda model, **_: model['content']['metadata'].update(site=1)"
+    )
+    widget = nbformat.v4.new_output("display_data", {"text/plain": "Sliders", LIVE_WIDGET: {"model_id": "1"}})
+    notebook = nbformat.v4.new_notebook(
+        metadata={"mgpu": {}}, cells=[nbformat.v4.new_code_cell(outputs=[widget])]
+    )
+    with browser.lab(tmp_path) as (address, _):
+        target = re.sub(r"/lab/.*\?", "/api/contents/mine.ipynb?", address)
+        body = json.dumps({"type": "notebook", "content": notebook}).encode()
+        fetch(urllib.request.Request(target, body, method="PUT"))
+    saved = nbformat.read(tmp_path / "mgpu-course/mine.ipynb", as_version=4)
+    assert saved.metadata.site == 1 and saved.cells[0].outputs[0].data == {"text/plain": "Sliders"}
+
+
 def test_the_server_wants_its_token_and_asks_for_no_news(tmp_path):
-    fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
     with browser.lab(tmp_path, SLURM_JOB_ID=1, SLURM_SUBMIT_HOST="login1") as (address, printed):
         base, token = address.partition("/lab")[0], address.partition("token=")[2]
         assert re.search(rf"ssh -N -L {base.rpartition(':')[2]}:127\.0\.0\.1:\d+ -J \S+@login1", printed)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mgpu_lessons.errors import MgpuError
+from mgpu_lessons.workshop.saving import before_save
 from mgpu_lessons.workshop.workspace import START_PAGE
 
 LOOPBACK = "127.0.0.1"
@@ -71,9 +72,10 @@ def serve(folder: Path, port: int, *, browser: bool) -> None:
         "LabApp.news_url": None,
         "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
         "LabApp.extension_manager": "readonly",
-        "ContentsManager.pre_save_hook": "mgpu_lessons.workshop.saving.before_save",
         # Other users of a shared node can reach the kernels' ports too.
         "MappingKernelManager.transport_encryption": "auto" if zmq.has("curve") else "disabled",
     }
     # In this process, since another's command line would show the token to everyone on a shared node.
-    LabApp.launch_instance([f"--{name}={value}" for name, value in options.items()])
+    server = LabApp.initialize_server([f"--{name}={value}" for name, value in options.items()])
+    server.contents_manager.register_pre_save_hook(before_save)  # the option would replace a site's own hook
+    server.start()
