@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -32,6 +33,12 @@ def pytest_configure(config):
     config.runtime = runtime.start(devices=devices, precise=True)
     if config.getoption("--gpus") and config.runtime.kind == "cpu":
         raise pytest.UsageError("TensorFlow can use no GPU here; `mgpu doctor` says why.")
+
+
+def pytest_collection_finish():
+    """Modules stay to the end, so spare the garbage collector from searching them while graphs are traced."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -165,6 +166,16 @@ def test_strategies_of_several_sizes_train_like_one_device(rt):
 def test_too_many_replicas_is_refused(rt):
     with pytest.raises(mgpu.MgpuError, match=r"from 1 to 4, not 5.*setup\(devices"):
         rt.strategy(5)
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_the_import_leaves_the_garbage_collector_as_it_was(switch):
+    switch()
+    try:
+        startup.import_tensorflow()
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow

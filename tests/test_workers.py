@@ -11,7 +11,7 @@ import mgpu_lessons as mgpu
 from tests import processes
 from tests.training import BATCH, IDS, assert_close, cross_entropy, line, tokens
 
-pytestmark = [pytest.mark.slow, pytest.mark.workers]
+pytestmark = pytest.mark.slow
 
 
 def compiled():
@@ -75,6 +75,7 @@ def pair_of_workers(tmp_path_factory):
     return folder, [json.loads((folder / f"{index}.json").read_text()) for index in range(2)], result
 
 
+@pytest.mark.workers
 def test_two_workers_give_one_devices_results(pair_of_workers):
     folder, stock = pair_of_workers[0], compiled()
     expected = results(stock)
@@ -83,20 +84,24 @@ def test_two_workers_give_one_devices_results(pair_of_workers):
     assert_close(keras.models.load_model(folder / "model.keras").get_weights(), stock.get_weights())
 
 
+@pytest.mark.workers
 def test_they_notice_different_data(pair_of_workers):
     assert all("workers read different batches" in str(found["warnings"]) for found in pair_of_workers[1])
 
 
+@pytest.mark.workers
 def test_each_row_of_a_shuffled_csv_reaches_one_worker(pair_of_workers):
     first, second = (found["rows"] for found in pair_of_workers[1])
     assert first and second and sorted(first + second) == list(range(23))
 
 
+@pytest.mark.workers
 def test_a_stuck_peer_times_out_without_a_thread_for_every_collective(pair_of_workers):
     found = pair_of_workers[1][0]
     assert "waited 15 s for the other workers" in found["stuck"] and found["more threads"] < 20
 
 
+@pytest.mark.workers
 def test_a_worker_still_ends_on_term(pair_of_workers):
     assert pair_of_workers[2].returncode == 128 + signal.SIGTERM
 
@@ -112,6 +117,7 @@ def test_joining_too_late():
     assert "MgpuError: TensorFlow has already started" in result.stderr
 
 
+@pytest.mark.workers
 def test_scaling_runs_a_function_from_here_in_pinned_workers(rt, tmp_path):
     def build():
         model = line()

@@ -1,12 +1,15 @@
 """Run the lessons and solutions again, one at a time. With no option, outputs must match the saved ones."""
 
 import argparse
+import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from mgpu_lessons.machine import inventory, visibility
 from tools import pages
@@ -17,9 +20,14 @@ def strict_nbval(notebook: Path) -> int:
     sanitiser = pages.ROOT / "tests" / "nbval_sanitize.cfg"
     options = ["--nbval", "--nbval-current-env", f"--nbval-sanitize-with={sanitiser}"]
     options += [f"--nbval-cell-timeout={pages.CELL_SECONDS}", "-q", "-p", "no:cacheprovider"]
-    with pages.lesson_environment() as environment, tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "pytest", *options, shutil.copy(notebook, folder)]
-        return subprocess.call(command, env=environment, cwd=folder)
+    options += ["--disable-plugin-autoload", "-p", "nbval.plugin", "--assert=plain", "--capture=no"]
+    with (
+        pages.lesson_environment() as environment,
+        mock.patch.dict(os.environ, environment, clear=True),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        # The kernel is a fresh process. A fresh pytest too would add seconds of imports to each notebook.
+        return pytest.main([*options, f"--rootdir={folder}", shutil.copy(notebook, folder)])
 
 
 def main() -> int:

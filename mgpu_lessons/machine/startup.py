@@ -1,5 +1,6 @@
 """Importing TensorFlow: quietly, and with the settings that it reads only once."""
 
+import gc
 import math
 import os
 import sys
@@ -18,7 +19,7 @@ def import_tensorflow() -> Any:
     """TensorFlow, imported but not yet started. Whatever the user set in the environment wins."""
     if "tensorflow" not in sys.modules:
         _prepare_environment()
-    with _held_stderr():
+    with _held_stderr(), _collector_paused():
         import tensorflow as tf
 
     if _wants_quiet():
@@ -54,6 +55,18 @@ def _prepare_environment() -> None:
 
 def _wants_quiet() -> bool:
     return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3"
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The import makes objects that last, and Python would search them for garbage again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager
