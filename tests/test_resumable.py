@@ -142,6 +142,35 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, unbroken, da
     assert_close(model.get_weights(), unbroken, tolerance=0)
 
 
+ARRAYS = {"variable-0": [1.0], "variable-0-replica-1": [2.0], "variable-1": [3.0]}
+
+
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_no_flipped_bit_in_the_archives_directory_crashes_or_hides_an_array(tmp_path):
+    folder = checkpoints.Folder(tmp_path)
+    for steps in (1, 2):
+        folder.save(checkpoints.Progress({}, steps=steps), ARRAYS.items())
+    latest, resumed_from = folder.latest()[0], set()
+    raw = latest.read_bytes()
+    for bit in range(8 * raw.index(b"PK\x01\x02"), 8 * len(raw)):
+        damaged = bytearray(raw)
+        damaged[bit // 8] ^= 1 << bit % 8
+        latest.write_bytes(damaged)
+        path, progress = folder.latest()
+        with np.load(path) as stored:
+            assert {name: stored[name].tolist() for name in ARRAYS} == ARRAYS
+        resumed_from.add(progress.steps)
+    assert resumed_from == {1, 2}  # some bits, such as a date's, do not matter
+
+
+def test_a_manifest_need_not_list_its_arrays(tmp_path):
+    np.savez(path := tmp_path / "step-000000003.npz", **ARRAYS)
+    manifest = {"settings": {}, "epoch": 0, "step": 3, "steps": 3, "first_batch": 7, "history": {}}
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("manifest.json", json.dumps({"version": 1, **manifest}))
+    assert checkpoints.Folder(tmp_path).latest() == (path, checkpoints.Progress(**manifest))
+
+
 @pytest.fixture(scope="module")
 def stopped(tmp_path_factory):
     stop_at(2, build(), dataset(), folder := tmp_path_factory.mktemp("stopped"))

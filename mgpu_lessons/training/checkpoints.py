@@ -66,7 +66,9 @@ class Folder:
         for path in reversed(files):
             try:
                 return path, _progress_in(path)
-            except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            except (MgpuError, MemoryError):
+                raise
+            except Exception as error:  # zipfile and its decompressors have many ways to fail
                 warn(f"Passing over {path}, which is damaged: {error}.")
         if files:
             raise MgpuError(
@@ -80,10 +82,11 @@ class Folder:
             for left_by_a_kill in self.path.glob(".step-*.part.npz"):
                 left_by_a_kill.unlink(missing_ok=True)
             with written_whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-                archive.writestr(MANIFEST, json.dumps({"version": FORMAT_VERSION, **asdict(progress)}))
                 for name, array in arrays:
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, array)
+                manifest = {"version": FORMAT_VERSION, **asdict(progress), "arrays": archive.namelist()}
+                archive.writestr(MANIFEST, json.dumps(manifest))
             files = self._files()
             for old in files[: files.index(path) + 1][:-KEPT]:
                 old.unlink(missing_ok=True)
@@ -132,6 +135,9 @@ def _progress_in(path: Path) -> Progress:
         manifest = json.loads(archive.read(MANIFEST))
         if (version := manifest.pop("version")) != FORMAT_VERSION:
             raise MgpuError(f"{path} has format version {version!r}. Upgrade mgpu-lessons to open it.")
+        # No checksum covers a zip file's directory, so damage there can hide a member.
+        if lost := {*manifest.pop("arrays", [])} - {*archive.namelist()}:
+            raise ValueError(f"{min(lost)} is missing")
         if broken := archive.testzip():
             raise ValueError(f"{broken} fails its checksum")
     return Progress(**manifest)
