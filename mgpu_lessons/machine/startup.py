@@ -1,6 +1,5 @@
 """Importing TensorFlow: quietly, and with the settings that it reads only once."""
 
-import gc
 import math
 import os
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mgpu_lessons.errors import MgpuError
+from mgpu_lessons.machine.garbage import collector_paused
 
 CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -19,7 +19,7 @@ def import_tensorflow() -> Any:
     """TensorFlow, imported but not yet started. Whatever the user set in the environment wins."""
     if "tensorflow" not in sys.modules:
         _prepare_environment()
-    with _held_stderr(), _collector_paused():
+    with _held_stderr(), collector_paused():
         import tensorflow as tf
 
     if _wants_quiet():
@@ -55,18 +55,6 @@ def _prepare_environment() -> None:
 
 def _wants_quiet() -> bool:
     return os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3"
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The import makes objects that last, and Python would search them for garbage again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @contextmanager

@@ -1,8 +1,6 @@
 """`plan`: will it fit, and if not, what do I do?"""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,6 +13,7 @@ from mgpu_lessons.analysis.plan.result import Plan
 from mgpu_lessons.analysis.plan.trace import trace, unallocated
 from mgpu_lessons.analysis.xray.state import random_state_kept
 from mgpu_lessons.errors import MgpuError
+from mgpu_lessons.machine.garbage import collector_paused
 from mgpu_lessons.units import MIB, parse_bytes, whole_number
 
 MAX_BATCH_SIZE, MAX_PLANNED_DEVICES = 2**31 - 1, 1024
@@ -42,7 +41,7 @@ def plan(
     count = whole_number(devices, "devices", 1, MAX_PLANNED_DEVICES)
     if (limit := parse_bytes(memory, "memory")) < MIB:
         raise MgpuError(f'memory={memory!r} is under 1 MiB. Add a unit, as in "16GiB".')
-    with random_state_kept(), _collector_paused():
+    with random_state_kept(), collector_paused():
         with unallocated():
             updates = Updates.of(_optimizer(optimizer))
         planner, half = Planner(trace(build), updates, rows, limit), trace(build, "mixed_float16")
@@ -56,18 +55,6 @@ def plan(
     }
     parameters = planner.trace.model.count_params()
     return Plan(options, limit, parameters, advise(planner, options, count), notes_on(planner))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace makes a great many objects that all stay alive, and Python would keep searching them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _optimizer(given: Any) -> Any:

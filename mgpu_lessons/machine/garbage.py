@@ -1,0 +1,17 @@
+"""Keeping Python's garbage collector from work that would free nothing."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """An import or a trace makes many objects that stay alive, and Python would keep searching them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
