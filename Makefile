@@ -11,7 +11,7 @@ ifeq ($(filter 0 1,$(CUDA)),)
 $(error CUDA must be 0 or 1, not "$(CUDA)")
 endif
 
-.PHONY: lab env test test-quick test-devices test-gpu notebooks bench lint
+.PHONY: lab env test test-all test-sim test-quick test-devices test-gpu notebooks bench lint
 .NOTPARALLEL:
 
 lab: env
@@ -21,8 +21,17 @@ env: $(filter .uv/bin/uv,$(UV))
 	"$(UV)" sync --frozen --inexact --compile-bytecode $(if $(filter 1,$(CUDA)),--extra cuda)
 
 test: env
-	$(PYTEST_IN_PAIRS) -m "not workers"
-	$(BIN)/python -m pytest -m workers
+	$(PYTEST_IN_PAIRS) -m "not (full or sim or workers)"
+	$(BIN)/python -m pytest -m "workers and not (full or sim)"
+
+test-all: test test-sim
+	$(PYTEST_IN_PAIRS) -m "full and not workers"
+	$(BIN)/python -m pytest -m "full and workers"
+
+test-sim: env
+	$(BIN)/python -m tests.gpu_sim --skip-if-unavailable -- $(PYTEST_IN_PAIRS) -m "equality or gpu" --gpus
+	$(PYTEST_IN_PAIRS) -m "sim and not workers"
+	$(BIN)/python -m pytest -m "sim and workers"
 
 test-quick: env
 	$(PYTEST_IN_PAIRS) -m "not slow"
@@ -31,7 +40,7 @@ test-devices: env
 	$(BIN)/python -m tools.check_notebooks --devices 4
 
 test-gpu: env
-	$(BIN)/python -m pytest -m equality --gpus
+	$(BIN)/python -m pytest -m "equality or gpu" --gpus
 	$(BIN)/python -m tools.check_notebooks --gpus
 
 notebooks: env

@@ -1,52 +1,122 @@
-"""`plan`'s predictions against the allocator's peak, with each option run by the code that `plan` gives."""
+"""Every option of `plan` against the fullest of four simulated GPUs, each run by the code that `plan` gives.
 
-import gc
+Each run is a process of its own, capped at the least memory for which `plan` says "yes". So it also tests
+that verdict. Words on the command line choose the models whose names contain them.
+"""
+
+import contextlib
+import io
+import math
+import multiprocessing
+import os
+import subprocess
 import sys
+import tempfile
+import warnings
+from pathlib import Path
 from typing import Any
 
+from mgpu_lessons.machine.startup import import_tensorflow
+from tests.gpu_sim import build as driver
+from tests.gpu_sim.node import Node, boards
+
+BAR, ENOUGH, DEVICES = 0.25, 8, 4
+MICRO_BATCHES = 4
+# Tracing these for every option would take most of the time.
+SINGLE_ONLY = (
+    "MobileNetV2",
+    "ResNet50",
+    "EfficientNetB0",
+    "GRU, 2 x 512, 50 steps",
+    "transformer, 256 tokens",
+)
+
+if "GPU_SIM_NODE" not in os.environ:
+    if reason := driver.why_unavailable():
+        sys.exit(f"Not run: {reason}.")
+    with tempfile.TemporaryDirectory() as folder:
+        variables = Node(Path(folder), boards(DEVICES)).variables()
+        variables |= {
+            "GPU_SIM_MEMORY_ONLY": "1",
+            "MGPU_CONFIG_DIR": folder,
+            "CUDA_VISIBLE_DEVICES": "0,1,2,3",
+        }
+        command = [sys.executable, "-m", "benchmarks.bench_plan_accuracy", *sys.argv[1:]]
+        sys.exit(subprocess.run(command, env=os.environ | variables).returncode)
+
+tf = import_tensorflow()  # imported once, and started only in the forked processes
+
+import keras
 import numpy as np
 
 import mgpu_lessons as mgpu
 from benchmarks.measure import compiled
-from mgpu_lessons.units import format_bytes
-
-rt = mgpu.setup(devices=1, memory="8GiB")
-
-import keras
-import tensorflow as tf
-
 from benchmarks.plan_models import MODELS
 from mgpu_lessons.analysis.allocator import peak_bytes
-
-BAR, ENOUGH = 0.25, 8
-OTHER_OPTIONS = ("Dense, 12 x 512", "transformer, 64 tokens")  # the models on which those are tried too
-
-
-def measured(build: Any, batch_size: int, code: str) -> int:
-    keras.backend.clear_session()
-    gc.collect()
-    before = tf.config.experimental.get_memory_info(rt.devices[0])["current"]
-    names = {"build": build, "keras": keras, "mgpu": mgpu}
-    exec(code, names)
-    model = compiled(names.pop("model"))
-    x = np.ones((batch_size, *model.inputs[0].shape[1:]), model.inputs[0].dtype)
-    peak = peak_bytes(lambda: model.train_on_batch(x, np.zeros(batch_size, "int64")), rt.devices[0])
-    keras.config.set_dtype_policy("float32")
-    return peak - int(before)
+from mgpu_lessons.analysis.plan.footprint import Updates
+from mgpu_lessons.analysis.plan.options import SURE_SHARE, Planner
+from mgpu_lessons.analysis.plan.trace import trace
+from mgpu_lessons.machine import runtime
+from mgpu_lessons.units import GIB, MIB
 
 
-def compare(name: str, build: Any, batch_size: int, option: mgpu.Option) -> bool:
-    peak = measured(build, batch_size, option.code)
-    sizes = " | ".join(map(format_bytes, (option.floor_bytes, option.peak_bytes, peak)))
-    print(f"| {name} | {batch_size} | {sizes} | {option.peak_bytes / peak:.2f} |", flush=True)
-    return abs(option.peak_bytes / peak - 1) <= BAR and option.floor_bytes <= peak
+def predicted(name: str) -> dict[str, mgpu.Option]:
+    """The options of `plan`, with a fixed number of micro-batches in place of the fewest that fit."""
+    build, batch_size = MODELS[name]
+    runtime.start(devices=1)
+    options = mgpu.plan(build, batch_size, 80 * GIB, devices=DEVICES).options
+    if name in SINGLE_ONLY:
+        return {"single": options["single"]}
+    planner = Planner(trace(build), Updates.of(keras.optimizers.Adam()), batch_size, 80 * GIB)
+    return options | {"accumulate": planner.in_micro_batches(MICRO_BATCHES)}
 
 
-print("| Model | Batch | Floor | Predicted | Measured | Ratio |")
-met = [compare(name, *case, mgpu.plan(*case, "8GiB").options["single"]) for name, case in MODELS.items()]
-print(f"{sum(met)} of {len(met)} are within {BAR:.0%} and above their floor. The other options have no bar:")
-for name in OTHER_OPTIONS:
-    options = mgpu.plan(*MODELS[name], "8GiB").options
-    for kind in ("accumulate", "recompute", "mixed-precision"):
-        compare(f"{name}; {kind} {options[kind].setting}", *MODELS[name], options[kind])
-sys.exit(sum(met) < ENOUGH)
+def measured(name: str, option: mgpu.Option) -> int | None:
+    """The peak, or None if the run is out of memory."""
+    warnings.simplefilter("ignore", mgpu.MgpuWarning)  # most numbers are zeros here
+    build, batch_size = MODELS[name]
+    rt = runtime.start(devices=DEVICES, memory=math.ceil(option.peak_bytes / SURE_SHARE / MIB) * MIB)
+    names: dict[str, Any] = {"build": build, "keras": keras, "mgpu": mgpu, "rt": rt, "tf": tf}
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            exec(option.code, names)
+        model = names["model"]
+        with model.distribute_strategy.scope():
+            compiled(model)
+        x = np.ones((batch_size, *model.inputs[0].shape[1:]), model.inputs[0].dtype)
+        return peak_bytes(lambda: model.train_on_batch(x, np.zeros(batch_size, "int64")), *rt.devices)
+    except tf.errors.ResourceExhaustedError:
+        return None
+
+
+def cell(option: mgpu.Option, peak: int | None) -> str:
+    if peak is None:
+        return "OUT OF MEMORY"
+    return f"{option.peak_bytes / peak:.2f} of {peak / 1e6:,.0f} MB" + ", FLOOR ABOVE" * (
+        option.floor_bytes > peak
+    )
+
+
+chosen = [name for name in MODELS if not sys.argv[1:] or any(word in name for word in sys.argv[1:])]
+within: dict[str, list[bool]] = {}
+out_of_memory = 0
+with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+    plans = dict(zip(chosen, pool.map(predicted, chosen, chunksize=1), strict=True))
+    runs = {
+        (name, kind): pool.apply_async(measured, (name, option))
+        for name in chosen
+        for kind, option in plans[name].items()
+    }
+    print("Predicted peak as a multiple of the measured one")
+    print(f"| Model | Batch | {' | '.join(max(plans.values(), key=len))} |")
+    for name, options in plans.items():
+        peaks = {kind: runs[name, kind].get() for kind in options}
+        cells = [cell(options[kind], peak) for kind, peak in peaks.items()]
+        print(f"| {name} | {MODELS[name][1]} | {' | '.join(cells)} |", flush=True)
+        for kind, peak in peaks.items():
+            out_of_memory += peak is None
+            within.setdefault(kind, []).append(bool(peak and abs(options[kind].peak_bytes / peak - 1) <= BAR))
+for kind, met in within.items():
+    print(f"{kind}: {sum(met)} of {len(met)} within {BAR:.0%} (bar: {ENOUGH})")
+print(f'Out of memory where plan says "yes": {out_of_memory} of {len(runs)} (bar: 0)')
+sys.exit(out_of_memory > 0 or any(sum(met) < min(ENOUGH, len(met)) for met in within.values()))

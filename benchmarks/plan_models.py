@@ -27,7 +27,7 @@ def convolutional() -> Any:
 
 
 def recurrent(kind: Any, steps: int, width: int) -> Any:
-    stack = [kind(width, return_sequences=True), kind(width)]
+    stack = [kind(width, return_sequences=True, use_cudnn=False), kind(width, use_cudnn=False)]
     return keras.Sequential([keras.Input((steps, 64)), *stack, layers.Dense(10)])
 
 
@@ -59,7 +59,8 @@ def u_net() -> Any:
 
 
 def text_classifier() -> Any:
-    words = [layers.Embedding(50_000, 128, mask_zero=True), layers.Bidirectional(layers.LSTM(128))]
+    reader = layers.Bidirectional(layers.LSTM(128, use_cudnn=False))
+    words = [layers.Embedding(50_000, 128, mask_zero=True), reader]
     return keras.Sequential(
         [keras.Input((80,), dtype="int32"), *words, layers.Dropout(0.5), layers.Dense(10)]
     )
@@ -77,6 +78,7 @@ MODELS: dict[str, tuple[Callable[[], Any], int]] = {
     "Dense, 12 x 512": (lambda: dense(512, 12), 8192),
     "reference CNN": (reference_cnn, 1024),
     "reference CNN, widths 64, 5000, 2000": (lambda: reference_cnn((64, 5000, 2000)), 64),
+    "reference CNN, widths 64, 3000, 3000": (lambda: reference_cnn((64, 3000, 3000)), 256),
     "six convolutions": (convolutional, 128),
     "MobileNetV2": (lambda: application("MobileNetV2", 96), 32),
     "ResNet50": (lambda: application("ResNet50", 96), 32),
@@ -84,7 +86,6 @@ MODELS: dict[str, tuple[Callable[[], Any], int]] = {
     "GRU, 2 x 512, 50 steps": (lambda: recurrent(layers.GRU, 50, 512), 128),
     "transformer, 512 tokens": (lambda: transformer(512, 128, 2), 16),
     "transformer, 64 tokens": (lambda: transformer(64, 512, 4), 32),
-    # The rule was settled before these were tried.
     "transformer, 256 tokens": (lambda: transformer(256, 256, 3), 24),
     "U-Net": (u_net, 64),
     "embedding and bidirectional LSTM": (text_classifier, 128),

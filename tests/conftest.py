@@ -1,12 +1,18 @@
+import ctypes
 import gc
 import os
 import shutil
 import tempfile
 
+import pynvml
 import pytest
 
-from mgpu_lessons.machine import inventory, runtime, startup, visibility
-from tests import fake_nvml
+from mgpu_lessons.machine import runtime, startup
+from mgpu_lessons.machine.choice import load_choice, picked_from, save_choice
+from mgpu_lessons.machine.survey import survey
+from tests import processes
+from tests.gpu_sim import build
+from tests.gpu_sim.node import Node, events_in, wrong_numbers
 
 
 def pytest_addoption(parser):
@@ -15,7 +21,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Keep the user's own picks and data out, and start TensorFlow before any test module can."""
+    """Keep the user's own files out, but for the pick with --gpus. Start TensorFlow before any test can."""
+    config.pick = load_choice() if config.getoption("--gpus") else None
     home = tempfile.mkdtemp(prefix="mgpu-tests-")
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     for name in ("MGPU_CONFIG_DIR", "MGPU_CACHE_DIR", "TFDS_DATA_DIR"):
@@ -24,15 +31,23 @@ def pytest_configure(config):
     for name in ("MGPU_DATASET", "MGPU_SITE", "SSH_CONNECTION", "TF_CONFIG", *slurm):
         os.environ.pop(name, None)
     devices = 4
-    if config.getoption("--gpus"):
-        granted = len(visibility.granted_gpus(inventory.list_gpus()))
-        devices = granted if granted in (2, 3) else devices
+    if config.pick:
+        found = survey()
+        gpus = len(picked_from(config.pick, found.usable) or found.preferred)
+        devices = gpus if gpus in (2, 3) else devices
+        save_choice(config.pick)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     startup.import_tensorflow()
     config.runtime = runtime.start(devices=devices, precise=True)
-    if config.getoption("--gpus") and config.runtime.kind == "cpu":
+    if config.pick and config.runtime.kind == "cpu":
         raise pytest.UsageError("TensorFlow can use no GPU here; `mgpu doctor` says why.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.pick:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 def pytest_collection_finish():
@@ -55,21 +70,52 @@ def rt(request):
 
 
 @pytest.fixture(autouse=True)
-def own_choice(tmp_path, monkeypatch):
+def own_choice(request, tmp_path, monkeypatch):
     monkeypatch.setenv("MGPU_CONFIG_DIR", str(tmp_path / "config"))
+    if request.config.pick:
+        save_choice(request.config.pick)
+
+
+@pytest.fixture(autouse=True)
+def numbers_can_be_trusted(request):
+    """On the simulated driver, a test must not use an op whose numbers are wrong there, unless it says so."""
+    folder = os.environ.get("GPU_SIM_NODE")
+    before = len(events_in(folder, os.getpid())) if folder else 0
+    yield
+    if folder and not request.node.get_closest_marker("placement_only"):
+        assert wrong_numbers(events_in(folder, os.getpid())[before:]) == []
 
 
 @pytest.fixture
-def node(monkeypatch):
-    """Call it with fake boards to make them this machine's GPUs."""
+def wheel_site(tmp_path):
+    """A folder in which a fresh wheel is unpacked. A Python that starts there imports the wheel's package."""
+    built = processes.run("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
+    assert built.returncode == 0, built.stderr
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    return tmp_path / "site"
+
+
+@pytest.fixture
+def node(request, tmp_path, monkeypatch):
+    """Call it with boards to make them this machine's GPUs, for NVML here and for all in child processes.
+
+    TensorFlow can start on them only in a child, and only in a test that is marked `sim`.
+    """
+    if reason := build.why_unavailable():
+        pytest.skip(reason)
+    with_twin = bool(request.node.get_closest_marker("sim"))
 
     def install(boards, grant=None, **driver):
-        fake_nvml.install(boards, monkeypatch.setattr, **driver)
-        monkeypatch.setattr(visibility, "cuda_uuids", lambda: None)
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
-        if grant is not None:
-            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", grant)
-        return inventory.list_gpus()
+        made = Node(tmp_path / "node", boards, **driver)
+        for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+            monkeypatch.delenv(name, raising=False)
+        granted = {} if grant is None else {"CUDA_VISIBLE_DEVICES": grant}
+        for name, value in (made.variables(with_twin=with_twin) | granted).items():
+            monkeypatch.setenv(name, value)
+        # This process read LD_LIBRARY_PATH when it started, so hand it the library.
+        library = build.built(with_twin=with_twin) / "driver/libgpu_sim.so"
+        monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(library)))
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        return made
 
     return install

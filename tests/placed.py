@@ -43,7 +43,9 @@ def nested():
 
 def masked():
     ids = keras.Input((5,), dtype="int32")
-    words = layers.GRU(WIDTH, return_sequences=True)(layers.Embedding(200, WIDTH, mask_zero=True)(ids))
+    words = layers.GRU(WIDTH, return_sequences=True, use_cudnn=False)(
+        layers.Embedding(200, WIDTH, mask_zero=True)(ids)
+    )
     return keras.Model(ids, wide()(layers.MultiHeadAttention(1, WIDTH)(words, words)))
 
 

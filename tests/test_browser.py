@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 from mgpu_lessons.workshop.exercises import catalogue
 from mgpu_lessons.workshop.saving import LIVE_WIDGET
 from tests import browser
-from tools.pages import ROOT
+from tests.gpu_sim.node import Board, uuid
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 needs_chromium = pytest.mark.skipif(browser.CHROMIUM is None, reason="needs Chromium on PATH")
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 TALL = 9000  # JupyterLab renders only the cells in view
@@ -52,14 +52,8 @@ def test_from_the_map_to_the_picker_and_on_to_an_exercise(tmp_path):
 
 
 @needs_chromium
-def test_the_gpu_picker_on_a_fake_node(tmp_path):
-    startup = tmp_path / "ipythondir/profile_default/startup"
-    startup.mkdir(parents=True)
-    (startup / "node.py").write_text(
-        f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
-        "from tests import fake_nvml\n"
-        "machine = fake_nvml.boards(4); machine[1].load = 97; fake_nvml.install(machine)\n"
-    )
+def test_the_gpu_picker_on_a_simulated_node(node, tmp_path):
+    node([Board(), Board(load=97), Board(), Board()])
     with browser.lab(tmp_path, CUDA_VISIBLE_DEVICES="1,2,3") as (address, _), browser.new_page(TALL) as page:
         browser.open_notebook(page, address.replace("start_here", "notebooks/00_your_machine"))
         browser.run_cell(page, "import mgpu_lessons as mgpu")
@@ -75,7 +69,7 @@ def test_the_gpu_picker_on_a_fake_node(tmp_path):
     saved = (tmp_path / "mgpu-course/notebooks/00_your_machine.ipynb").read_text(encoding="utf-8")
     assert "GPU:1" in saved.partition("(Run this cell")[0].rpartition("text/plain")[2]
     assert LIVE_WIDGET not in saved
-    assert json.loads((tmp_path / "config/choice.json").read_text())["gpus"] == ["GPU-22aa", "GPU-33aa"]
+    assert json.loads((tmp_path / "config/choice.json").read_text())["gpus"] == [uuid(2), uuid(3)]
 
 
 def test_a_sites_own_save_hook_runs_beside_ours(tmp_path):

@@ -152,7 +152,7 @@ def test_dict_inputs_several_outputs_and_a_frozen_layer(rt):
             "ids": keras.Input((4,), None, "int32", name="ids"),
             "numbers": keras.Input((3,), name="numbers"),
         }
-        words = layers.LSTM(3)(layers.Embedding(6, 3, mask_zero=True)(inputs["ids"]))
+        words = layers.LSTM(3, use_cudnn=False)(layers.Embedding(6, 3, mask_zero=True)(inputs["ids"]))
         joined = ops.concatenate([words, layers.Dense(3, trainable=False)(inputs["numbers"])], axis=1)
         return keras.Model(
             inputs, [layers.Dense(2, name="a")(joined), layers.Dense(1, "sigmoid", name="b")(joined)]

@@ -7,6 +7,7 @@ import nbformat
 import pytest
 
 from mgpu_lessons.workshop.exercises import catalogue, records
+from tests.answers import misjudged
 from tests.processes import fresh_environment
 from tools import pages
 
@@ -24,6 +25,7 @@ def test_has_the_parts_of_an_exercise(page):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 @each_exercise
 def test_runs_untouched_and_tells_answers_apart(page, tmp_path):
     sheet, notebook = catalogue.sheet(page.name[1:]), page.saved()
@@ -46,9 +48,7 @@ def test_runs_untouched_and_tells_answers_apart(page, tmp_path):
 
     results = json.loads(judged)
     print(*(f"{r['task']} {r['name']}: {r['outcome']}. {r['message']}" for r in results), sep="\n")
-    assert [
-        r["name"] for r in results if r["outcome"] != r["expected"] or r["says"] not in r["message"]
-    ] == []
+    assert misjudged(results) == []
     for task in tasks:
         slips = [r for r in results if (r["task"], r["outcome"]) == (task, "wrong")]
         assert sum("by hand" not in r["says"] for r in slips) >= 2

@@ -43,6 +43,7 @@ def has_ended(pid_file):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_marks_come_from_running_the_code_and_a_fault_costs_only_its_own(tmp_path, capsys):
     home, tasks = tmp_path / "home", catalogue.sheet("02").tasks
     start = "import mgpu_lessons as mgpu\nmgpu.setup()\nimport tensorflow as tf\nex = mgpu.exercise('02')"
@@ -79,6 +80,7 @@ def test_marks_come_from_running_the_code_and_a_fault_costs_only_its_own(tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_an_endless_cell_is_interrupted_and_a_deaf_one_killed_with_its_children(tmp_path, monkeypatch):
     monkeypatch.setattr(rerun, "INTERRUPT_SECONDS", 3)
     deaf = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\nwhile True: pass"
@@ -90,6 +92,7 @@ def test_an_endless_cell_is_interrupted_and_a_deaf_one_killed_with_its_children(
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_run_cut_short_keeps_the_old_file_and_the_new_rows(tmp_path):
     pid, marks = tmp_path / "pid", tmp_path / "marks.csv"
     folders = (

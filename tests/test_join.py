@@ -61,6 +61,22 @@ def test_all_present():
     assert faults(*((three, rank, 2) for rank in (2, 1, 0))) == [""] * 3
 
 
+@pytest.mark.parametrize(
+    ("gpus", "boards", "nccl"),
+    [
+        (2, [["a", "b"], ["c", "d"]], True),
+        (2, [["a", "b"], ["a", "b"]], False),  # two workers that see the same GPUs
+        (1, [["a"], []], False),  # one has a MIG instance
+        (0, [[], []], False),
+    ],
+)
+def test_all_agree_on_nccl_only_if_each_replica_has_its_own_board(gpus, boards, nccl):
+    two = tuple(free_addresses(2))
+    with ThreadPoolExecutor(2) as pool:
+        verdicts = pool.map(lambda rank: roll_call(Membership(two, rank), gpus, 20, boards[rank]), range(2))
+    assert list(verdicts) == [nccl, nccl]
+
+
 def test_all_are_told_who_is_missing():
     three = free_addresses(3)
     for fault in faults((three, 0, 0), (three, 2, 0)):

@@ -9,8 +9,10 @@ import sys
 import psutil
 import pytest
 
+import mgpu_lessons as mgpu
 from mgpu_lessons.cluster import launch
-from tests import fake_nvml, processes
+from tests import processes
+from tests.gpu_sim.node import Board, boards, uuid
 
 can_pin_two = pytest.mark.skipif(
     len(launch.usable_cores() or []) < 2, reason="needs two cores that can be pinned"
@@ -52,8 +54,19 @@ def test_each_worker_gets_its_own_place_and_label():
     ],
 )
 def test_gpus_are_dealt_from_the_grant(node, grant, workers, expected):
-    node(fake_nvml.boards(4), grant)
+    node(boards(4), grant)
     assert [[name[4:6] for name in seat.gpus] for seat in launch.seats_for(workers, pin=False)] == expected
+
+
+def test_each_worker_gets_its_own_mig_instance_even_from_an_old_driver(node):
+    node([Board(mig_instances=2)], driver=550)
+    assert [seat.gpus for seat in launch.seats_for(2, pin=False)] == [[uuid(0, 0)], [uuid(0, 1)]]
+
+
+def test_no_worker_gets_a_gpu_that_is_small_or_taken(node):
+    node([Board(multiprocessors=2), Board(mode="exclusive", processes={1: 1}), Board(), Board()])
+    with pytest.warns(mgpu.MgpuWarning, match="GPU 1 .* exclusive-process mode"):
+        assert [seat.gpus for seat in launch.seats_for(2, pin=False)] == [[uuid(2)], [uuid(3)]]
 
 
 @pytest.mark.parametrize(

@@ -46,12 +46,15 @@ def test_has_clean_outputs(page):
     assert not any(LIVE_WIDGET in output.get("data", {}) for output in outputs)
 
 
+def with_marks(page):
+    marks = [pytest.mark.workers] * (page.name in WITH_WORKERS) + [pytest.mark.full] * (
+        page in pages.SOLUTIONS
+    )
+    return pytest.param(page, marks=marks)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, marks=[pytest.mark.workers] * (page.name in WITH_WORKERS)) for page in EXECUTED],
-    ids=str,
-)
+@pytest.mark.parametrize("page", [*map(with_marks, EXECUTED)], ids=str)
 def test_gives_its_saved_outputs_again(page):
     assert check_notebooks.strict_nbval(page.path) == 0
 

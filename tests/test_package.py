@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import zipfile
 
 import pytest
 
@@ -47,10 +46,8 @@ def test_sizes_are_written(nbytes, text):
 
 
 @pytest.mark.slow
-def test_the_wheel_carries_the_course_and_the_sample(tmp_path):
-    built = processes.run("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
-    assert built.returncode == 0, built.stderr
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+def test_the_wheel_carries_the_course_and_the_sample(wheel_site, tmp_path):
+    assert not list(wheel_site.rglob("*gpu_sim*"))
     result = processes.python(
         """
         import pathlib, mgpu_lessons as mgpu

@@ -5,7 +5,7 @@ import pytest
 
 import mgpu_lessons as mgpu
 from mgpu_lessons.machine.choice import Choice, choice_file, load_choice, save_choice
-from tests.fake_nvml import GIB, Board, boards
+from tests.gpu_sim.node import GIB, Board, boards, uuid
 
 
 def parts(widget, kind):
@@ -40,11 +40,11 @@ def test_only_granted_gpus_can_be_ticked_and_each_shows_both_names(node):
     boxes = parts(picker, widgets.Checkbox)
     assert [box.disabled for box in boxes] == [True, False, True, False]
     boxes[1].value = boxes[3].value = True
-    assert load_choice() == Choice(2, ("GPU-33aa", "GPU-11aa"))
+    assert load_choice() == Choice(2, (uuid(3), uuid(1)))
     assert cells(picker, 0) == [
         "0",
         "-",
-        "Example 16GB",
+        "Simulated GPU",
         "16,384 MiB of 16,384 MiB",
         "97%",
         "busy, not granted",
@@ -60,39 +60,50 @@ def test_one_gpu_is_cut_in_two(node):
 
 
 def test_take_the_freest_looks_again_first(node):
-    machine = boards(4)
-    node(machine)
+    machine = node(boards(4))
     picker = mgpu.pick_gpus()
-    machine[1].free = 2 * GIB
+    machine.boards[1].used = 14 * GIB
+    machine.save()
     parts(picker, widgets.BoundedIntText)[0].value = 3
     press(picker, "Take the 3 freest")
-    assert load_choice() == Choice(3, ("GPU-00aa", "GPU-22aa", "GPU-33aa"))
+    assert load_choice() == Choice(3, (uuid(0), uuid(2), uuid(3)))
     assert [box.value for box in parts(picker, widgets.Checkbox)] == [True, False, True, True]
 
 
 def test_refresh_shows_new_figures_and_keeps_the_ticks(node):
-    machine = boards(2)
-    node(machine)
+    machine = node(boards(2))
     picker = mgpu.pick_gpus()
     parts(picker, widgets.Checkbox)[0].value = True
-    machine[1].load = 55
+    machine.boards[1].load = 55
+    machine.save()
     press(picker, "Refresh")
     assert cells(picker, 1)[-2:] == ["55%", "busy"]
     assert [box.value for box in parts(picker, widgets.Checkbox)] == [True, False]
 
 
 def test_a_remembered_gpu_outside_the_grant_gets_a_notice_and_stays_remembered(node):
-    save_choice(Choice(2, ("GPU-00aa", "GPU-11aa")))
+    save_choice(Choice(2, (uuid(0), uuid(1))))
     node(boards(4), grant="1,2")
     picker = mgpu.pick_gpus()
-    assert "cannot use now: GPU-00aa." in str(picker)
+    assert f"cannot use now: {uuid(0)}." in str(picker)
     assert [box.value for box in parts(picker, widgets.Checkbox)] == [False, True, False, False]
-    assert load_choice().gpus == ("GPU-00aa", "GPU-11aa")
+    assert load_choice().gpus == (uuid(0), uuid(1))
+
+
+def test_a_gpu_that_would_fail_cannot_be_ticked_and_a_small_one_is_not_taken_unasked(node):
+    node([Board(multiprocessors=2, total=64 * GIB), Board(capability=(5, 2)), Board(), Board()])
+    picker = mgpu.pick_gpus()
+    assert [box.disabled for box in parts(picker, widgets.Checkbox)] == [False, True, False, False]
+    assert [cells(picker, row)[-1] for row in range(4)] == ["small", "too old", "free", "free"]
+    assert "TensorFlow needs 6.0" in str(picker)
+    press(picker, "Take the 2 freest")
+    assert load_choice().gpus == (uuid(2), uuid(3))
 
 
 def test_names_stay_text(node):
     save_choice(Choice(2, ("<script>",)))
-    (gpu,) = node([Board("GPU-a", name="<img src=x>")])
+    node([Board(name="<img src=x>")])
+    (gpu,) = mgpu.list_gpus()
     markup = gpu._repr_html_() + "".join(part.value for part in parts(mgpu.pick_gpus(), widgets.HTML))
     assert "<img" not in markup and "<script" not in markup
     assert markup.count("&lt;img") == 2 and "&lt;script" in markup

@@ -74,9 +74,9 @@ def test_masks_keywords_several_outputs_and_training_pass_through(rt):
         keras.utils.set_random_seed(0)
         ids = keras.Input((4,), dtype="int32")
         words = there(layers.Embedding(5, 3, mask_zero=True))(ids)
-        words, state = there(layers.GRU(3, return_sequences=True, return_state=True))(words)
+        words, state = there(layers.GRU(3, return_sequences=True, return_state=True, use_cudnn=False))(words)
         words = there(layers.MultiHeadAttention(1, 3))(query=words, value=words)
-        last = there(layers.GRU(3))(words, initial_state=state)
+        last = there(layers.GRU(3, use_cudnn=False))(words, initial_state=state)
         return keras.Model(ids, there(layers.BatchNormalization())(there(layers.Add())([last, state])))
 
     ids = np.int32([[1, 2, 0, 0], [3, 4, 1, 0], [1, 1, 1, 1]])

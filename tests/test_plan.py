@@ -1,7 +1,9 @@
 """`plan` against arithmetic done by hand and against published runs, and its advice run as code."""
 
 import dataclasses
+import math
 import random
+import re
 
 import keras
 import pytest
@@ -33,7 +35,7 @@ def test_the_parts_of_a_model_that_is_all_weights():
         "optimizer state": 8,
         "gradients": 4,
         "all-reduce buffers": 0,
-        "working space": 2,
+        "working space": 3,
     }
     assert {part: round(options["single"].parts[part] / LAYER, 1) for part in expected} == expected
     assert options["mirrored"].parts["all-reduce buffers"] == 4 * LAYER
@@ -58,9 +60,11 @@ def test_activations_follow_the_rows_that_a_device_holds():
     assert (options["accumulate"].setting, options["accumulate"].verdict) == ("8 micro-batches", "yes")
 
 
-def test_a_recurrent_layer_keeps_seven_values_for_each_unit_and_step():
+@pytest.mark.equality  # with a GPU, Keras would trace one cuDNN op
+@pytest.mark.parametrize("use_cudnn", ["auto", True])
+def test_a_recurrent_layer_keeps_seven_values_for_each_unit_and_step(use_cudnn):
     def build():
-        return keras.Sequential([keras.Input((200, 1)), layers.LSTM(100)])
+        return keras.Sequential([keras.Input((200, 1)), layers.LSTM(100, use_cudnn=use_cudnn)])
 
     found = mgpu.plan(build, 500, "1GB")
     parts = found.options["single"].parts
@@ -88,9 +92,10 @@ def test_the_optimizer_and_frozen_layers_count(optimizer, slots, gradients_at_on
     assert single.floor_bytes == pytest.approx((4 + 2 * slots + gradients_at_once) * LAYER, abs=4 * WIDTH)
 
 
-def test_the_verdict_turns_at_the_floor_and_the_peak():
+def test_the_verdict_turns_at_the_floor_and_at_a_margin_above_the_peak():
     single = mgpu.plan(stack, 8, "1GB").options["single"]
-    limits = (single.floor_bytes - 1, single.floor_bytes, single.peak_bytes, single.peak_bytes + 1)
+    sure = math.ceil(single.peak_bytes / 0.7)
+    limits = (single.floor_bytes - 1, single.floor_bytes, sure - 2, sure + 1)
     verdicts = [mgpu.plan(stack, 8, limit).options["single"].verdict for limit in limits]
     assert verdicts == ["no", "tight", "tight", "yes"]
 
@@ -120,8 +125,8 @@ def test_the_published_runs(widths, on_one, on_four):
         (8, "1GB", 1, "fits on one device"),
         (8, "1GB", 2, "rt.strategy(2)"),
         (20_000, "200MB", 1, "micro_batches=8"),
-        (8, "45MB", 2, "rt.devices[:2]"),
-        (8, "45MB", 1, "Nothing fits here. A split over 2 devices"),
+        (8, "60MB", 2, "rt.devices[:2]"),
+        (8, "45MB", 1, "Nothing fits here. A split over 4 devices"),
         (8, "60MB", 1, "'single' comes nearest"),
         (8, "10MB", 64, "The largest layer"),
     ],
@@ -132,10 +137,24 @@ def test_advice(batch_size, memory, devices, words):
     compile(found.advice, "advice", "exec")
 
 
-def test_advice_doubts_a_thin_margin():
-    peak = mgpu.plan(reference_cnn, 512, "1GiB").options["single"].peak_bytes
-    doubts = ["margin is thin" in mgpu.plan(reference_cnn, 512, peak * room).advice for room in (1.02, 2)]
-    assert doubts == [True, False]
+def test_advice_blames_the_batch_when_a_smaller_one_fits():
+    found = mgpu.plan(lambda: stack(8), 100_000, "120MB", devices=4)
+    assert "yes" not in {option.verdict for option in found.options.values()}
+    words = " ".join(found.advice.replace("#", "").split())
+    assert "the batch is the cause" in words and "largest layer" not in words
+    size = int(re.search(r"should fit with a batch of ([\d,]+)", words)[1].replace(",", ""))
+    verdicts = [
+        mgpu.plan(lambda: stack(8), n, "120MB", devices=4).options["split"].verdict
+        for n in (size, 2 * size + 1)
+    ]
+    assert verdicts[0] == "yes" != verdicts[1]
+
+
+def test_advice_blames_the_input_when_one_example_is_too_large():
+    def build():
+        return keras.Sequential([keras.Input((4000, 4000, 3)), layers.Conv2D(8, 3), layers.Conv2D(8, 3)])
+
+    assert "even with one example" in mgpu.plan(build, 8, "100MB", devices=2).advice
 
 
 def residual():

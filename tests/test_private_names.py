@@ -47,6 +47,41 @@ def test_collectives_of_two_sizes_work_in_one_process(rt):
         assert strategy.experimental_local_results(sums)[0] == size
 
 
+def test_wrapped_collectives_with_fixed_keys_run_in_a_function_inside_a_loop(rt):
+    seen = []
+
+    class Recording(tf.distribute.ReductionToOneDevice):
+        def __init__(self, collectives):
+            super().__init__()
+            self.collectives = collectives
+
+        def batch_reduce_implementation(self, *arguments):
+            seen.append(private_names.tracing_under_control_flow())
+            with private_names.collective_keys_fixed():
+                return self.collectives.batch_reduce(*arguments)
+
+    strategy = private_names.mirrored_strategy_with_own_keys(rt.devices[:2], 710_000)
+    private_names.wrap_collectives(strategy, Recording)
+
+    def step(x):
+        sums = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("sum", x + 0))
+        return strategy.experimental_local_results(sums)[0]
+
+    def three_times(body):
+        return tf.function(lambda: tf.while_loop(lambda x: x < 8, lambda x: [body(x)], [tf.ones([])]))()[0]
+
+    assert (three_times(step), three_times(tf.function(step))) == (8, 8)
+    assert seen == [False, True]
+
+
+def test_same_ops_on_any_machine():
+    from keras.src.backend.tensorflow import rnn
+    from keras.src.backend.tensorflow.ops import nn
+
+    with private_names.same_ops_on_any_machine():
+        assert not rnn._is_gpu_available() and not nn._cpu_only()
+
+
 def test_build_for_training(rt):
     with rt.strategy(2).scope():
         model = small_model()

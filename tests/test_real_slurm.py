@@ -13,7 +13,7 @@ from tests.test_job import AWKWARD
 from tests.test_slurm_cluster import HOST_LISTS
 from tests.test_train_command import SHORT_RUN
 
-pytestmark = [pytest.mark.slow, pytest.mark.workers]
+pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.workers]
 MGPU = [sys.executable, "-m", "mgpu_lessons"]
 # It holds its port until the file "go" appears, so that jobs overlap.
 REPORT = """

@@ -100,7 +100,9 @@ def test_the_case_of_lesson_02(rt):
 
 
 def deep_lstm(depth):
-    recurrent = [layers.LSTM(WIDTH, return_sequences=True, dropout=0.0) for _ in range(depth)]
+    recurrent = [
+        layers.LSTM(WIDTH, return_sequences=True, dropout=0.0, use_cudnn=False) for _ in range(depth)
+    ]
     return keras.Sequential([keras.Input((3, WIDTH)), *recurrent])
 
 

@@ -5,9 +5,7 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
-from tensorflow.python.framework import config
 
 import mgpu_lessons as mgpu
 from mgpu_lessons.training import stages
@@ -127,17 +125,3 @@ def test_run_eagerly_says_what_it_costs(rt):
     split.compile("sgd", "mse", run_eagerly=True)
     with pytest.warns(mgpu.MgpuWarning, match="default device"):
         assert np.isfinite(split.train_on_batch(*placed.batch_for(split, 3)))
-
-
-def test_no_placed_model_asks_for_xla_where_there_is_a_gpu(rt, monkeypatch):
-
-    monkeypatch.setattr(
-        tf.config, "list_physical_devices", lambda *_: [tf.config.PhysicalDevice("/GPU:0", "GPU")]
-    )
-    monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: False)
-    original = chain()
-    pinned = keras.Sequential([keras.Input((1,)), mgpu.Pinned(layers.Dense(1), rt.devices[1])])
-    models = [chain(), mgpu.split(original, rt.devices[:2]), original, pinned]
-    for model in models:
-        model.compile("sgd", "mse")
-    assert [model.jit_compile for model in models] == [True, False, False, False]

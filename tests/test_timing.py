@@ -1,6 +1,5 @@
 """`input_wait` and `scaling`, on a clock that the test winds."""
 
-import dataclasses
 import types
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import mgpu_lessons as mgpu
-from mgpu_lessons.analysis.timing import input_wait, scaling
+from mgpu_lessons.analysis.timing import input_wait
 from mgpu_lessons.machine import runtime
 from tests.training import X, Y, assert_close, dense, scope
 
@@ -71,11 +70,10 @@ def test_refusals(call, message):
         call()
 
 
-def test_scaling_on_gpus_uses_their_strategies_and_names_them(rt, monkeypatch):
-    gpus = tuple(mgpu.Gpu(n, None, "Fake A1", None, None, None) for n in range(2))
-    layout = dataclasses.replace(runtime.running_layout(), kind="gpu", gpus=gpus)
-    monkeypatch.setattr(scaling.runtime, "running_layout", lambda: layout)
-    monkeypatch.setattr(scaling.runtime, "start", lambda: rt)
+@pytest.mark.gpu
+def test_scaling_on_gpus_uses_their_strategies_and_names_them(rt):
+    if rt.kind != "gpu":
+        pytest.skip("needs whole GPUs")
     replicas = []
 
     def build():
@@ -84,6 +82,9 @@ def test_scaling_on_gpus_uses_their_strategies_and_names_them(rt, monkeypatch):
 
     found = mgpu.scaling(build, tf.data.Dataset.from_tensor_slices((X, Y)), 32, devices=(2, 1), steps=3)
     assert replicas == [1, 2] and [point.batch_size for point in found.points] == [32, 32]
-    assert (found.kind, found.hardware["gpus"]) == ("gpu", ["Fake A1"] * 2)
-    with pytest.raises(mgpu.MgpuError, match="took 2 GPUs"):
-        mgpu.scaling(build, (np.ones(1), np.ones(1)), 4, devices=(1, 4))
+    assert (found.kind, found.hardware["gpus"]) == (
+        "gpu",
+        [gpu.name for gpu in runtime.running_layout().gpus],
+    )
+    with pytest.raises(mgpu.MgpuError, match=f"took {len(rt.devices)} GPUs"):
+        mgpu.scaling(build, (np.ones(1), np.ones(1)), 4, devices=(1, 5))

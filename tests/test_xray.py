@@ -1,4 +1,5 @@
 import random
+import re
 
 import keras
 import numpy as np
@@ -114,6 +115,21 @@ def test_a_mirrored_step_shows_every_copy_and_the_gradients_meeting(rt):
     assert moved == pytest.approx(2 * gradient_bytes, abs=100)
     momenta = [v for v in x.variables if "kernel_momentum" in v.name]
     assert sorted(v.device for v in momenta) == sorted(rt.devices[:2] * 2)
+
+
+@pytest.mark.equality
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_a_convolutional_network_has_a_forward_pass(rt, dtype):
+    """On GPUs, transposes that are named after backward ops feed the forward pass."""
+    layers = keras.layers
+    front = [layers.Conv2D(4, 3, dtype=dtype), layers.MaxPooling2D(), layers.Conv2D(4, 3, dtype=dtype)]
+    with rt.strategy(2).scope():
+        model = keras.Sequential([keras.Input((12, 12, 1)), *front, layers.Flatten(), layers.Dense(3)])
+        model.compile("sgd", "mse")
+    x = mgpu.xray(model, np.ones((8, 12, 12, 1)), np.ones((8, 3)))
+    main = [op for op in x.ops if re.match("Conv2D|MaxPool|MatMul", op.type)]
+    assert [op.phase for op in main] == ["backward" if "gradient" in op.name else "forward" for op in main]
+    assert sum(op.phase == "forward" for op in main) == 2 * 4
 
 
 def test_collectives_are_reported_apart(rt):

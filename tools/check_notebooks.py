@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from mgpu_lessons.machine import inventory, visibility
+from mgpu_lessons.machine.survey import survey
 from tools import pages
 
 
@@ -33,18 +33,17 @@ def strict_nbval(notebook: Path) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, help="check only the assertions, on this many devices")
-    parser.add_argument("--gpus", action="store_true", help="check only the assertions, on the granted GPUs")
+    parser.add_argument("--gpus", action="store_true", help="check only the assertions, on the picked GPUs")
     parser.add_argument("names", nargs="*", metavar="PAGE", help="check only these, such as 03 or e03")
     options = parser.parse_args()
     chosen = [page for page in pages.named(options.names, parser.error) if page.executed]
     if options.devices is None and not options.gpus:
         return max([strict_nbval(page.path) for page in chosen], default=0)
-    if options.gpus and not visibility.granted_gpus(inventory.list_gpus()):
+    if options.gpus and not survey().usable:
         parser.error("no GPU is granted to this process; see `mgpu doctor`")
     for page in chosen:
         start = time.monotonic()
-        printed = pages.texts_of(pages.execute(page, devices=options.devices, gpus=options.gpus))
-        set_up = next(line for text in printed for line in text.splitlines() if line.startswith("Using "))
+        set_up = pages.setup_line(pages.execute(page, devices=options.devices, gpus=options.gpus))
         print(f"{page} passed in {time.monotonic() - start:.0f} s. {set_up}", flush=True)
         if options.gpus and "logical CPU" in set_up:
             parser.error("TensorFlow did not use the GPUs; see `mgpu doctor`")

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import nbclient
 import nbformat
 
-from mgpu_lessons.machine.choice import FORMAT_VERSION
+from mgpu_lessons.machine.choice import Choice, load_choice, save_choice
 from mgpu_lessons.workshop.exercises import catalogue, records
 from mgpu_lessons.workshop.saving import keep_widgets_as_text
 from tools import sources
@@ -63,15 +64,19 @@ def named(names: Sequence[str], refuse: Callable[[str], object]) -> list[Page]:
 
 @contextmanager
 def lesson_environment(*, devices: int | None = None, gpus: bool = False) -> Iterator[dict[str, str]]:
-    """An environment free of the user's own picks and data. Saved outputs name CPUs, so GPUs are hidden."""
+    """An environment free of the user's own data. Saved outputs name CPUs, so GPUs are hidden.
+
+    With `gpus` they are not, and the user's pick applies.
+    """
+    choice = load_choice() if gpus else Choice()
     with tempfile.TemporaryDirectory() as folder:
         environment = {name: value for name, value in os.environ.items() if name != "MGPU_DATASET"}
         environment |= dict.fromkeys(("MGPU_CONFIG_DIR", "MGPU_CACHE_DIR", "IPYTHONDIR"), folder)
         if not gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        if devices is not None:
-            choice = {"version": FORMAT_VERSION, "devices": devices, "gpus": []}
-            (Path(folder) / "choice.json").write_text(json.dumps(choice))
+        with mock.patch.dict(os.environ, MGPU_CONFIG_DIR=folder):
+            if gpus or devices:
+                save_choice(Choice(devices or choice.devices, choice.gpus))
         yield environment
 
 
@@ -83,9 +88,12 @@ def run(notebook: Any, folder: Path | str, environment: dict[str, str]) -> None:
     client.execute(env=environment, cwd=str(folder))
 
 
-def execute(page: Page, *, devices: int | None = None, gpus: bool = False) -> Any:
+def execute(
+    page: Page, *, devices: int | None = None, gpus: bool = False, more_cells: Sequence[Any] = ()
+) -> Any:
     """The page, run from top to bottom in an empty folder. A solution must pass every check."""
     notebook = page.from_source()
+    notebook.cells += more_cells
     with (
         lesson_environment(devices=devices, gpus=gpus) as environment,
         tempfile.TemporaryDirectory() as folder,
@@ -102,6 +110,13 @@ def execute(page: Page, *, devices: int | None = None, gpus: bool = False) -> An
 def texts_of(notebook: Any) -> list[str]:
     outputs = (output for cell in notebook.cells for output in cell.get("outputs", []))
     return [output.get("text") or output.get("data", {}).get("text/plain", "") for output in outputs]
+
+
+def setup_line(notebook: Any) -> str:
+    """What `setup()` printed when the notebook ran."""
+    return next(
+        line for text in texts_of(notebook) for line in text.splitlines() if line.startswith("Using ")
+    )
 
 
 def build(page: Page) -> None:

@@ -7,14 +7,20 @@ from collections.abc import Callable
 import tensorflow as tf
 
 
-def peak_bytes(step: Callable[[], object], device: str, *, above_current: bool = False) -> int:
-    """The median peak of five steps after a first. On CPUs it needs setup(memory=...)."""
+def peak_bytes(step: Callable[[], object], *devices: str, above_current: bool = False) -> int:
+    """Return the peak of the fullest device, as the median of five steps after a first.
+
+    On CPUs it needs setup(memory=...).
+    """
+    memory = tf.config.experimental
     step()
     gc.collect()  # or what is freed during a step would hide some of what the step takes
     peaks = []
     for _ in range(5):
-        tf.config.experimental.reset_memory_stats(device)
-        before = tf.config.experimental.get_memory_info(device)["current"] if above_current else 0
+        before = {}
+        for device in devices:
+            memory.reset_memory_stats(device)
+            before[device] = memory.get_memory_info(device)["current"] if above_current else 0
         step()
-        peaks.append(tf.config.experimental.get_memory_info(device)["peak"] - before)
+        peaks.append(max(memory.get_memory_info(device)["peak"] - before[device] for device in devices))
     return int(statistics.median(peaks))

@@ -13,7 +13,8 @@ from mgpu_lessons.cluster import slurm
 from mgpu_lessons.cluster.config import read_tf_config
 from mgpu_lessons.cluster.roll_call import roll_call
 from mgpu_lessons.errors import MgpuError, warn
-from mgpu_lessons.machine import faults, inventory
+from mgpu_lessons.machine import tensorflow_gpus
+from mgpu_lessons.machine.inventory import Gpu, is_mig
 from mgpu_lessons.machine.runtime import limit_threads
 from mgpu_lessons.machine.startup import import_tensorflow
 
@@ -29,7 +30,7 @@ def join_cluster(
 
     It waits `timeout` seconds for the other workers to start. In training, a worker waits
     `collective_timeout` seconds for a peer that is stuck, or for ever if it is None. A second call
-    gives the same strategy.
+    gives the same strategy. Gradients go through NCCL if every replica has a whole GPU of its own.
     """
     global _joined
     for name, seconds in (
@@ -54,19 +55,33 @@ def join_cluster(
             "TensorFlow has already started, and can no longer join a cluster. Call mgpu.join_cluster() "
             "first: instead of mgpu.setup(), and before making any tensor, data set or model."
         )
-    gpus = tf.config.get_visible_devices("GPU")
-    if reason := faults.why_gpus_are_unused(inventory.list_gpus(), len(gpus)):
-        warn(reason)
-    if from_slurm:
-        gpus = gpus[slurm.own_gpus(os.environ, len(gpus))]
-        tf.config.set_visible_devices(gpus, "GPU")
+    gpus = _take_gpus(tf, from_slurm)
     limit_threads(tf.config.threading)
-    roll_call(members, len(gpus), timeout)
+    boards = [gpu.uuid for gpu in gpus if gpu.uuid and not is_mig(gpu)]
+    nccl = roll_call(members, len(gpus), timeout, boards)
 
     os.environ["TF_CONFIG"] = config
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=collective_timeout)
-    _joined = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(
+        timeout_seconds=collective_timeout,
+        implementation=kinds.NCCL if nccl else kinds.RING,  # the default never chooses NCCL
+    )
+    with tensorflow_gpus.refusals_explained(tf, gpus):
+        _joined = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     if threading.current_thread() is threading.main_thread():
         # TensorFlow has just taken SIGTERM for itself, and would keep running after one.
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
     return _joined
+
+
+def _take_gpus(tf: Any, from_slurm: bool) -> list[Gpu]:
+    """Hide from TensorFlow all but this worker's usable GPUs, and return those."""
+    found, physical = tensorflow_gpus.find(tf)
+    visible = [gpu for gpu in found.granted if physical[gpu] in tf.config.get_visible_devices("GPU")]
+    own = visible[slurm.own_gpus(os.environ, len(visible))] if from_slurm else visible
+    usable = [gpu for gpu in own if gpu in found.usable]
+    gpus = [gpu for gpu in usable if gpu in found.preferred] or usable
+    for message in (*found.faults_of(own), *found.notes_on(gpus, picked=gpus == usable)):
+        warn(str(message))
+    tf.config.set_visible_devices([physical[gpu] for gpu in gpus], "GPU")
+    return gpus

@@ -17,9 +17,11 @@ from typing import IO, Any
 import psutil
 
 from mgpu_lessons.cluster.config import tf_config
-from mgpu_lessons.errors import MgpuError
-from mgpu_lessons.machine import inventory, visibility
+from mgpu_lessons.errors import MgpuError, warn
+from mgpu_lessons.machine import faults, visibility
+from mgpu_lessons.machine.inventory import Gpu, is_mig
 from mgpu_lessons.machine.startup import granted_cpus
+from mgpu_lessons.machine.survey import survey
 from mgpu_lessons.units import counted
 
 MAX_WORKERS, LONGEST_LINE = 256, 2**16
@@ -50,8 +52,19 @@ def usable_cores() -> list[int] | None:
     return sorted(os.sched_getaffinity(0))[: granted_cpus()]
 
 
+def _gpus_to_share() -> list[Gpu]:
+    found = survey()
+    for fault in found.faults_of(found.granted):
+        warn(str(fault))
+    if any(map(is_mig, found.granted)):
+        # An old driver shows a process one MIG instance only, but each worker can have another.
+        named = visibility.visible_gpus(visibility.grant(), found.gpus)
+        return [gpu for gpu in named if gpu not in found.small and not faults.obstacle_of(gpu, found.driver)]
+    return found.preferred
+
+
 def seats_for(workers: int, *, pin: bool) -> list[Seat]:
-    granted = visibility.granted_gpus(inventory.list_gpus())
+    granted = _gpus_to_share()
     names, each = [gpu.uuid or str(gpu.index) for gpu in granted], len(granted) // workers
     cores, threads = usable_cores(), granted_cpus() // workers
     if pin and cores is None:

@@ -8,6 +8,7 @@ import json
 import socket
 import time
 import zlib
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -17,18 +18,26 @@ from mgpu_lessons.errors import MgpuError
 MAX_MESSAGE_BYTES, MOST_NAMED = 4096, 4
 RETRY_SECONDS, REPORT_SECONDS = 0.1, 2.0
 
+Report = dict[str, Any]
+Verdict = str | bool  # why the workers cannot go on, or else whether they can use NCCL
 
-def roll_call(members: Membership, gpus: int, timeout: float) -> None:
-    """Returns when every worker has come, and all agree."""
-    report = {"rank": members.rank, "gpus": gpus, "cluster": zlib.crc32(" ".join(members.addresses).encode())}
+
+def roll_call(members: Membership, gpus: int, timeout: float, boards: Sequence[str] = ()) -> bool:
+    """Wait until every worker has come and all agree. Return whether they can use NCCL.
+
+    `boards` holds the UUIDs of this worker's whole GPUs. NCCL needs a different one for every replica.
+    """
+    cluster = zlib.crc32(" ".join(members.addresses).encode())
+    report = {"rank": members.rank, "gpus": gpus, "cluster": cluster, "boards": " ".join(boards)}
     with _listener(members.addresses[members.rank]) as listener:
-        fault = (
+        verdict = (
             _call(listener, members, report, timeout)
             if members.rank == 0
             else _answer(members, report, timeout)
         )
-    if fault:
-        raise MgpuError(fault)
+    if isinstance(verdict, str):
+        raise MgpuError(verdict)
+    return verdict
 
 
 def _listener(address: str) -> socket.socket:
@@ -46,7 +55,7 @@ def _listener(address: str) -> socket.socket:
         ) from error
 
 
-def _call(listener: socket.socket, members: Membership, own: dict[str, int], timeout: float) -> str:
+def _call(listener: socket.socket, members: Membership, own: Report, timeout: float) -> Verdict:
     deadline, reports, callers = time.monotonic() + timeout, {0: own}, []
     with ExitStack() as stack:
         fault = ""
@@ -57,11 +66,7 @@ def _call(listener: socket.socket, members: Membership, own: dict[str, int], tim
             with suppress(OSError, ValueError):  # whatever else finds the port is ignored
                 caller = stack.enter_context(listener.accept()[0])
                 report = _receive(caller, REPORT_SECONDS)
-                if (
-                    not isinstance(report, dict)
-                    or report.keys() != own.keys()
-                    or {*map(type, report.values())} != {int}
-                ):
+                if not isinstance(report, dict) or _types_of(report) != _types_of(own):
                     continue
                 callers.append(caller)
                 if report["cluster"] != own["cluster"]:
@@ -69,15 +74,25 @@ def _call(listener: socket.socket, members: Membership, own: dict[str, int], tim
                 elif report["rank"] in reports:
                     fault = f"Two workers both have index {report['rank']}. Give each its own."
                 reports[report["rank"]] = report
-        fault = fault or _absence(members, reports, timeout) or _inequality(reports)
+        verdict = fault or _absence(members, reports, timeout) or _inequality(reports) or _has_boards(reports)
         listener.close()  # or a quicker worker's TensorFlow would reach this socket, and not ours
         for caller in callers:
             with suppress(OSError):
-                caller.sendall(json.dumps(fault).encode() + b"\n")
-    return fault
+                caller.sendall(json.dumps(verdict).encode() + b"\n")
+    return verdict
 
 
-def _answer(members: Membership, report: dict[str, int], timeout: float) -> str:
+def _types_of(report: Report) -> dict[str, type]:
+    return {key: type(value) for key, value in report.items()}
+
+
+def _has_boards(reports: dict[int, Report]) -> bool:
+    """Tell whether there is a whole GPU for each replica."""
+    boards = {board for report in reports.values() for board in report["boards"].split()}
+    return bool(0 < len(boards) == sum(report["gpus"] for report in reports.values()))
+
+
+def _answer(members: Membership, report: Report, timeout: float) -> Verdict:
     deadline, first = time.monotonic() + timeout, members.addresses[0]
     while True:
         try:
@@ -93,9 +108,9 @@ def _answer(members: Membership, report: dict[str, int], timeout: float) -> str:
             verdict = _receive(connection, timeout + REPORT_SECONDS)
         except (OSError, ValueError):
             verdict = None
-    return (
-        verdict if isinstance(verdict, str) else f"Worker 0 ({first}) ended, or another program has its port."
-    )
+    if isinstance(verdict, str | bool):
+        return verdict
+    return f"Worker 0 ({first}) ended, or another program has its port."
 
 
 def _receive(connection: socket.socket, seconds: float) -> Any:

@@ -11,9 +11,11 @@ from typing import Any
 from mgpu_lessons import settings
 from mgpu_lessons.cluster.join import JOIN_SECONDS, join_cluster
 from mgpu_lessons.errors import MgpuError
-from mgpu_lessons.machine import inventory, runtime, visibility
+from mgpu_lessons.machine import runtime
+from mgpu_lessons.machine.choice import load_choice, picked_from
 from mgpu_lessons.machine.layout import MAX_DEVICES
 from mgpu_lessons.machine.startup import import_tensorflow
+from mgpu_lessons.machine.survey import survey
 from mgpu_lessons.units import counted, whole_number
 
 LIMITS = {"batch_size": 2**20, "micro_batches": 65_536, "epochs": 10**6, "checkpoint_every": 10**9}
@@ -31,7 +33,7 @@ def add_parser(commands: Any) -> None:
         "--devices",
         type=int,
         metavar="N",
-        help="default: every granted GPU, or without one what setup() takes",
+        help="default: the picked GPUs, else every granted one, else what setup() takes",
     )
     add(
         "--batch-size",
@@ -123,8 +125,7 @@ def _check(options: argparse.Namespace) -> tuple[int, ...]:
 def _devices(options: argparse.Namespace) -> tuple[Any, str, bool]:
     """The strategy, its kind, and whether this worker is the first."""
     if not settings.in_cluster():
-        granted = len(visibility.granted_gpus(inventory.list_gpus()))
-        rt = runtime.start(devices=options.devices or granted or None, precise=options.precise)
+        rt = runtime.start(devices=options.devices or _gpus_to_use() or None, precise=options.precise)
         print(rt, file=sys.stderr)
         return (
             rt.strategy() if len(rt.devices) > 1 else import_tensorflow().distribute.get_strategy(),
@@ -140,6 +141,12 @@ def _devices(options: argparse.Namespace) -> tuple[Any, str, bool]:
     if options.precise:
         runtime.make_precise()
     return strategy, "gpu" if "GPU" in own[0] else "cpu", bool(strategy.extended.should_checkpoint)
+
+
+def _gpus_to_use() -> int:
+    """Return how many GPUs are picked, or else how many are usable."""
+    found = survey()
+    return len(picked_from(load_choice(), found.usable) or found.preferred)
 
 
 def _as_json(figures: dict[str, Any], replicas: int, kind: str) -> str:

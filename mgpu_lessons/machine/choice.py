@@ -51,9 +51,13 @@ def save_choice(choice: Choice) -> None:
         ) from error
 
 
+def picked_from(choice: Choice, gpus: Sequence[Gpu]) -> list[Gpu]:
+    return [gpu for gpu in gpus if gpu.uuid in choice.gpus]
+
+
 def within_grant(choice: Choice, granted: Sequence[Gpu]) -> tuple[Choice, str | None]:
     """The part of a choice that today's grant allows, and a notice if that is not all of it."""
-    kept = [gpu for gpu in granted if gpu.uuid in choice.gpus]
+    kept = picked_from(choice, granted)
     lost = [uuid for uuid in choice.gpus if uuid not in {gpu.uuid for gpu in kept}]
     if not lost:
         return choice, None

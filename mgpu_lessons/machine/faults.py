@@ -1,6 +1,7 @@
-"""Why TensorFlow cannot use a GPU that is there, and what to do about it."""
+"""The known reasons why TensorFlow cannot use a GPU, each with its fix. None needs TensorFlow to start."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -10,24 +11,37 @@ from importlib import metadata
 from pathlib import Path
 
 from mgpu_lessons.machine import inventory, visibility
-from mgpu_lessons.machine.inventory import Gpu
+from mgpu_lessons.machine.inventory import Driver, Gpu
 from mgpu_lessons.units import counted
 
 OLDEST_CAPABILITY = (6, 0)  # TensorFlow's wheel holds no code for older GPUs
 OLDEST_DRIVER_CUDA = 12000
+# For newer GPUs most of the wheel's element-wise kernels are only PTX, which the driver must compile.
+NEWEST_WITH_ALL_KERNELS = (8, 9)
+CUDA_OF_THAT_PTX = 12050
+NEWEST_WITH_ANY_KERNELS = (9, 0)
 CUDNN_WITHOUT_VOLTA = (9, 11)
 CUDA_LIBRARIES = ("libcudnn.so*", "libcublas.so*", "libcudart.so*", "libnccl.so*")
 NO_GPUS_ON_PURPOSE = ("", "-1", "NoDevFiles")
 LOG_SECONDS = 90
+INSTALL_CUDA = 'Run `make env CUDA=1` in the clone, or install it with its extra: pip install ".[cuda]".'
 
 
 @dataclass(frozen=True)
 class Fault:
     problem: str
-    cure: str
+    fix: str
 
     def __str__(self) -> str:
-        return f"{self.problem} {self.cure}"
+        return f"{self.problem} {self.fix}"
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why one granted GPU is left out."""
+
+    state: str  # a word or two, for the picker's table
+    fault: Fault
 
 
 def installed_version(package: str) -> str | None:
@@ -37,47 +51,87 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def why_gpus_are_unused(gpus: Sequence[Gpu], found: int) -> str | None:
-    """A warning for a machine where TensorFlow `found` fewer GPUs than it should have, else None."""
-    if visibility.grant() in NO_GPUS_ON_PURPOSE:
-        return None
-    granted = visibility.granted_gpus(gpus)
-    if found >= max(1, len(granted)):
-        return None
-    reasons = [str(fault) for fault in gpu_faults(gpus)]
-    if granted and not reasons:
-        reasons = [f"TensorFlow says: {' '.join(cuda_complaints()) or 'nothing about why.'}"]
-    if not reasons:
-        return None
-    lead = f"TensorFlow can use {found} of this machine's {counted(len(gpus), 'GPU')}."
-    return " ".join([lead if gpus else "TensorFlow can use no GPU.", *reasons, "`mgpu doctor` tells more."])
+def label(gpu: Gpu) -> str:
+    return f"GPU {gpu.index} ({gpu.name or 'unknown model'})"
 
 
-def gpu_faults(gpus: Sequence[Gpu]) -> list[Fault]:
-    """The known obstacles that can be seen without starting TensorFlow."""
-    driver = inventory.driver()
+def machine_faults(driver: Driver, gpus: Sequence[Gpu]) -> list[Fault]:
+    """Return the faults of the driver and of the grant."""
+    grant = visibility.grant()
     if driver.error:
-        return [
-            Fault(
-                f"An NVIDIA driver is installed but does not answer ({driver.error}).",
-                "On a login node that is normal: ask Slurm for a GPU. After a driver update, reboot.",
-            )
-        ]
-    granted = visibility.granted_gpus(gpus)
-    faults = _grant_faults(gpus)
-    if not granted:
-        return faults
+        problem = f"An NVIDIA driver is installed but does not answer ({driver.error})."
+        fix = "On a login node that is normal: ask Slurm for a GPU. After a driver update, reboot."
+        return [Fault(problem, fix)]
+    if not gpus or grant is None or grant in NO_GPUS_ON_PURPOSE:
+        return []
+    left = visibility.visible_gpus(grant, gpus)
+    if len(left) == len(grant.rstrip(",").split(",")):
+        return []
+    problem = (
+        f"CUDA_VISIBLE_DEVICES={grant!r} has an entry that is repeated or names no GPU here, so it leaves "
+        f"{counted(len(left), 'GPU')}."
+    )
+    return [
+        Fault(problem, "If you set it, correct it. If a scheduler did, leave it and tell the administrators.")
+    ]
+
+
+def obstacle_of(gpu: Gpu, driver: Driver) -> Obstacle | None:
+    """Return what would make this GPU fail. TensorFlow lists such a GPU, and fails only when it uses it."""
+    return _capability_obstacle(gpu, driver) or _driver_obstacle(driver) or _mode_obstacle(gpu)
+
+
+def compiles_at_first_use(gpu: Gpu) -> bool:
+    """Tell whether the GPU is newer than all the machine code in TensorFlow's wheel."""
+    return (inventory.compute_capability(gpu) or (0, 0)) > NEWEST_WITH_ANY_KERNELS
+
+
+def first_use_note(gpu: Gpu) -> Fault:
+    return Fault(
+        f"{label(gpu)} is newer than the code in TensorFlow's wheel, so the driver compiles each kernel at "
+        "its first use. The first run can be silent for 30 minutes.",
+        "Wait for it once. Set CUDA_CACHE_MAXSIZE=4294967296 so that the driver keeps the result. If it "
+        "fails with CUDA_ERROR_INVALID_PTX, use an older GPU or a TensorFlow that was built for this one.",
+    )
+
+
+def build_fault() -> Fault:
+    """Return the fault for a TensorFlow that was built without CUDA."""
     if sys.platform != "linux":
-        return [*faults, Fault("TensorFlow supports NVIDIA GPUs on Linux only.", "On Windows, use WSL 2.")]
-    if driver.cuda is not None and driver.cuda < OLDEST_DRIVER_CUDA:
-        faults.append(
-            Fault(f"Driver {driver.version} is too old for CUDA 12.", "Ask for driver 525 or newer.")
+        return Fault("TensorFlow supports NVIDIA GPUs on Linux only.", "On Windows, use WSL 2.")
+    if platform.machine() == "aarch64":
+        return Fault(
+            "TensorFlow's wheel for Arm (aarch64) is built without CUDA, so no CUDA library can help it.",
+            "Use an x86-64 node, or a TensorFlow that your site has built with CUDA. Logical CPUs work here.",
         )
-    return faults + _library_faults() + [fault for gpu in granted if (fault := _age_fault(gpu))]
+    return Fault(
+        "This TensorFlow is built without CUDA.",
+        "Uninstall tensorflow-cpu or conda's CPU build, and install the `tensorflow` package with pip.",
+    )
+
+
+def library_suspect() -> Fault | None:
+    """Return what may be wrong with the CUDA libraries. Ask only after a failure: a site's own can work."""
+    folders = [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if entry]
+    foreign = ", ".join(
+        str(folder)
+        for folder in folders
+        if not folder.is_relative_to(sys.prefix) and any(any(folder.glob(name)) for name in CUDA_LIBRARIES)
+    )
+    unload = "Unload the site's cuda and cudnn modules, or take those folders out."
+    if installed_version("nvidia-cudnn-cu12") is not None:
+        problem = f"LD_LIBRARY_PATH holds other CUDA libraries, which can shadow ours: {foreign}."
+        return Fault(problem, unload) if foreign else None
+    if foreign:
+        problem = (
+            f"The CUDA libraries come from {foreign}, and may not be the versions that TensorFlow needs."
+        )
+        return Fault(problem, f"{unload} {INSTALL_CUDA}")
+    return Fault("The CUDA libraries for TensorFlow are not installed in this environment.", INSTALL_CUDA)
 
 
 def cuda_complaints() -> list[str]:
-    """TensorFlow's own words on CUDA, which a quiet start hides. Takes seconds: it asks a new process."""
+    """Return TensorFlow's own words on CUDA, which a quiet start hides. It asks a new process, in seconds."""
     script = "import tensorflow as tf; tf.config.list_physical_devices('GPU')"
     environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "dso_loader=2"}
     try:
@@ -95,46 +149,50 @@ def complaints_in(log: str) -> list[str]:
     return list(dict.fromkeys(line.strip()[:300] for line in lines))
 
 
-def _grant_faults(gpus: Sequence[Gpu]) -> list[Fault]:
-    grant = visibility.grant()
-    if not gpus or grant is None or grant in NO_GPUS_ON_PURPOSE:
-        return []
-    left = visibility.visible_gpus(grant, gpus)
-    if len(left) == len(grant.rstrip(",").split(",")):
-        return []
-    return [
-        Fault(
-            f"CUDA_VISIBLE_DEVICES={grant!r} has an entry that is repeated or names no GPU here, so it "
-            f"leaves {counted(len(left), 'GPU')}.",
-            "If you set it, correct it. If a scheduler did, leave it and tell the administrators.",
-        )
-    ]
-
-
-def _library_faults() -> list[Fault]:
-    folders = [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if entry]
-    foreign = [
-        str(folder)
-        for folder in folders
-        if not folder.is_relative_to(sys.prefix) and any(any(folder.glob(name)) for name in CUDA_LIBRARIES)
-    ]
-    if installed_version("nvidia-cudnn-cu12") is None:
-        cure = 'Run `make env CUDA=1` in the clone, or install it with its extra: pip install ".[cuda]".'
-        return [Fault("The CUDA libraries for TensorFlow are not installed in this environment.", cure)]
-    if foreign:
-        problem = f"LD_LIBRARY_PATH holds other CUDA libraries, which can shadow ours: {', '.join(foreign)}."
-        return [Fault(problem, "Unload the site's cuda and cudnn modules, or take those folders out.")]
-    return []
-
-
-def _age_fault(gpu: Gpu) -> Fault | None:
+def _capability_obstacle(gpu: Gpu, driver: Driver) -> Obstacle | None:
     capability = inventory.compute_capability(gpu)
     if capability is None:
         return None
-    what = f"GPU {gpu.index} ({gpu.name}) has compute capability {capability[0]}.{capability[1]}"
+    what = f"{label(gpu)} has compute capability {capability[0]}.{capability[1]}"
     if capability < OLDEST_CAPABILITY:
-        return Fault(f"{what}, and TensorFlow needs 6.0.", "Ask for a newer GPU, or work on logical CPUs.")
+        fault = Fault(f"{what}, and TensorFlow needs 6.0.", "Ask for a newer GPU, or work on logical CPUs.")
+        return Obstacle("too old", fault)
+    if capability > NEWEST_WITH_ALL_KERNELS and driver.cuda is not None and driver.cuda < CUDA_OF_THAT_PTX:
+        problem = (
+            f"{what}, so the driver must compile some of TensorFlow's kernels for it. Driver "
+            f"{driver.version} is too old for that."
+        )
+        fix = "Ask for driver 555 or newer, or for NVIDIA's cuda-compat package for CUDA 12.5 or later."
+        return Obstacle("old driver", Fault(problem, fix))
     cudnn = installed_version("nvidia-cudnn-cu12")
     if cudnn and capability < (7, 5) and tuple(map(int, cudnn.split(".")[:2])) >= CUDNN_WITHOUT_VOLTA:
-        return Fault(f"{what}, which cuDNN {cudnn} dropped.", 'Run: pip install "nvidia-cudnn-cu12<9.11".')
+        fault = Fault(f"{what}, which cuDNN {cudnn} dropped.", 'Run: pip install "nvidia-cudnn-cu12<9.11".')
+        return Obstacle("no cuDNN", fault)
     return None
+
+
+def _driver_obstacle(driver: Driver) -> Obstacle | None:
+    if driver.cuda is None or driver.cuda >= OLDEST_DRIVER_CUDA:
+        return None
+    fault = Fault(f"Driver {driver.version} is too old for CUDA 12.", "Ask for driver 525 or newer.")
+    return Obstacle("old driver", fault)
+
+
+def _mode_obstacle(gpu: Gpu) -> Obstacle | None:
+    mode = inventory.compute_mode(gpu)
+    if mode == "prohibited":
+        problem = f"{label(gpu)} is in the compute mode 'prohibited', so it takes no process."
+        return Obstacle("prohibited", Fault(problem, "Use another GPU, or ask the administrators."))
+    if mode == "exclusive" and not all(map(inventory.is_mps_server, inventory.other_processes(gpu))):
+        return Obstacle("taken", exclusive_fault(gpu))
+    return None
+
+
+def exclusive_fault(gpu: Gpu) -> Fault:
+    mine = ", ".join(inventory.my_other_processes(gpu))
+    return Fault(
+        f"{label(gpu)} is in exclusive-process mode, so it takes one process at a time, and another has it.",
+        f"You hold it yourself, in {mine}: end that process or shut down that kernel, and start again."
+        if mine
+        else "Use another GPU, or wait until that process has ended.",
+    )

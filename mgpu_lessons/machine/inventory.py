@@ -1,10 +1,11 @@
 """The machine's NVIDIA GPUs, as NVML reports them. Nothing here starts CUDA or TensorFlow."""
 
 import html
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 import pynvml
@@ -13,6 +14,8 @@ from mgpu_lessons.units import GIB, format_mib
 
 BUSY_UTILIZATION = 20
 BUSY_MEMORY_SHARE = 0.1
+
+ComputeMode = Literal["default", "exclusive", "prohibited"]
 
 
 @dataclass(frozen=True)
@@ -94,19 +97,40 @@ def can_reach_directly(source: Gpu, target: Gpu) -> bool | None:
     return None if status in (None, pynvml.NVML_P2P_STATUS_UNKNOWN) else status == pynvml.NVML_P2P_STATUS_OK
 
 
-def my_other_processes(gpu: Gpu) -> list[str]:
-    """This user's other processes that hold memory on a GPU: usually notebooks left open."""
+def compute_mode(gpu: Gpu) -> ComputeMode:
+    """Return how many processes the GPU takes: any number, one ("exclusive"), or none ("prohibited")."""
     with _nvml():
-        handle = next((h for other, h in _gpus_with_handles() if other.uuid == gpu.uuid), None)
-        running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-    me, found = psutil.Process(), []
-    for entry in running:
+        mode = _ask(pynvml.nvmlDeviceGetComputeMode, _handle_of(gpu))
+    if mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS:
+        return "exclusive"
+    return "prohibited" if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED else "default"
+
+
+def other_processes(gpu: Gpu) -> dict[int, int | None]:
+    """Return the bytes that each other process holds on the GPU, by process id."""
+    with _nvml():
+        running = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, _handle_of(gpu)) or []
+    return {entry.pid: entry.usedGpuMemory for entry in running if entry.pid != os.getpid()}
+
+
+def my_other_processes(gpu: Gpu) -> list[str]:
+    """Describe this user's other processes that hold memory on a GPU: usually notebooks left open."""
+    found = []
+    for pid, nbytes in other_processes(gpu).items():
         with suppress(psutil.Error):
-            process = psutil.Process(entry.pid)
-            if process.pid != me.pid and process.username() == me.username():
+            process = psutil.Process(pid)
+            if process.username() == psutil.Process().username():
                 kind = "a notebook kernel" if "ipykernel" in " ".join(process.cmdline()) else process.name()
-                found.append(f"process {process.pid} ({kind}, {format_mib(entry.usedGpuMemory)})")
+                found.append(f"process {pid} ({kind}, {format_mib(nbytes)})")
     return found
+
+
+def is_mps_server(pid: int) -> bool:
+    """Tell whether this is NVIDIA's Multi-Process Service, through which many share an exclusive GPU."""
+    try:
+        return psutil.Process(pid).name().startswith("nvidia-cuda-mps")
+    except psutil.Error:
+        return False
 
 
 @contextmanager
@@ -148,6 +172,10 @@ def _gpus_with_handles() -> Iterator[tuple[Gpu, Any]]:
                 utilization=None if rates is None else rates.gpu,
             )
             yield gpu, handle
+
+
+def _handle_of(gpu: Gpu) -> Any:
+    return next((handle for other, handle in _gpus_with_handles() if other.uuid == gpu.uuid), None)
 
 
 def _mig_instances(board: Any) -> list[Any]:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from mgpu_lessons.machine.inventory import Gpu, is_busy
-from mgpu_lessons.machine.visibility import one_mig_instance
+from mgpu_lessons.machine.inventory import Gpu, is_busy, is_mig
 from mgpu_lessons.units import GIB, counted, format_mib
 
 Kind = Literal["gpu", "shared-gpu", "cpu"]
@@ -31,20 +30,28 @@ class Layout:
     def host(self) -> str:
         return f"CPU:{self.count}" if self.kind == "cpu" else "CPU:0"
 
+    @property
+    def uses_nccl(self) -> bool:
+        """NCCL needs a whole board for each device."""
+        return self.kind == "gpu" and not any(map(is_mig, self.gpus))
+
     def __str__(self) -> str:
         if self.kind == "cpu":
             what = counted(self.count, "logical CPU device")
         elif self.kind == "shared-gpu":
-            what = f"{counted(self.count, 'logical GPU')} cut from physical GPU {self.gpus[0].index}"
+            what = f"{counted(self.count, 'logical GPU')} cut from physical GPU {_number(self.gpus[0])}"
         else:
-            what = f"{counted(self.count, 'GPU')}, physical {', '.join(str(gpu.index) for gpu in self.gpus)}"
+            what = f"{counted(self.count, 'GPU')}, physical {', '.join(map(_number, self.gpus))}"
         cap = "" if self.memory is None else f", at most {format_mib(self.memory)} each"
         return f"{what}: {', '.join(self.devices)}{cap}; host {self.host}"
 
 
-def choose_layout(gpus: Sequence[Gpu], count: int, memory: int | None = None) -> Layout:
+def _number(gpu: Gpu) -> str:
+    return f"{gpu.index} (MIG)" if is_mig(gpu) else str(gpu.index)
+
+
+def choose_layout(usable: Sequence[Gpu], count: int, memory: int | None = None) -> Layout:
     """Real GPUs if there are enough, else one GPU cut into logical ones, else logical CPUs."""
-    usable = one_mig_instance(gpus)
     if not usable:
         return Layout("cpu", count, (), memory)
     if len(usable) >= count:
@@ -58,6 +65,8 @@ def choose_layout(gpus: Sequence[Gpu], count: int, memory: int | None = None) ->
 
 
 def freest(gpus: Sequence[Gpu], count: int) -> list[Gpu]:
-    """The `count` GPUs least in use, in their given order."""
-    ranked = sorted(gpus, key=lambda gpu: (is_busy(gpu), -(gpu.memory_free or 0), gpu.utilization or 0))
+    """Return the `count` GPUs least in use, in their given order. Whole GPUs go before MIG instances."""
+    ranked = sorted(
+        gpus, key=lambda gpu: (is_busy(gpu), is_mig(gpu), -(gpu.memory_free or 0), gpu.utilization or 0)
+    )
     return [gpu for gpu in gpus if gpu in ranked[:count]]

@@ -7,11 +7,12 @@ import ipywidgets as widgets
 
 from mgpu_lessons import style
 from mgpu_lessons.errors import MgpuError
-from mgpu_lessons.machine import inventory, visibility
-from mgpu_lessons.machine.choice import Choice, choice_of, load_choice, save_choice, within_grant
+from mgpu_lessons.machine import inventory
+from mgpu_lessons.machine.choice import Choice, choice_of, load_choice, picked_from, save_choice, within_grant
 from mgpu_lessons.machine.inventory import Gpu
 from mgpu_lessons.machine.layout import DEFAULT_DEVICES, Layout, choose_layout, freest
 from mgpu_lessons.machine.runtime import running_layout
+from mgpu_lessons.machine.survey import survey
 from mgpu_lessons.units import format_mib
 
 LOGICAL_COUNTS = range(2, 9)
@@ -35,32 +36,33 @@ class Picker(widgets.VBox):
 
     def __repr__(self) -> str:
         lines = [style.text_table([HEADINGS, *map(self._cells, self._gpus)])] if self._gpus else []
-        if not self._granted:
+        if not self._usable:
             lines.append("No GPU to use here, so the lessons run on logical CPU devices.")
-        return "\n".join([*lines, *filter(None, [self._notice]), self._plan()])
+        return "\n".join([*lines, *self._messages()])
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         text = f"{self!r}\n(Run this cell in JupyterLab to change the choice.)"
         return {**super()._repr_mimebundle_(**options), "text/plain": text}
 
     def _refresh(self, _button: object = None) -> None:
-        self._gpus = inventory.list_gpus()
-        self._granted = visibility.granted_gpus(self._gpus)
-        self._choice, self._notice = within_grant(load_choice(), self._granted)
+        self._found = survey()
+        self._gpus = self._found.gpus
+        self._usable = self._found.usable
+        self._choice, self._notice = within_grant(load_choice(), self._usable)
         self._rows = {gpu: widgets.HTML() for gpu in self._gpus}
         self._boxes = {gpu: self._checkbox(gpu) for gpu in self._gpus}
         table = [widgets.HBox([self._boxes[gpu], self._rows[gpu]]) for gpu in self._gpus]
         if table:
             heading = widgets.HTML(_row_html(HEADINGS, "font-weight:600"), layout={"margin": "0 0 0 36px"})
             table.insert(0, heading)
-        controls = self._gpu_controls() if self._granted else self._logical_controls()
+        controls = self._gpu_controls() if self._usable else self._logical_controls()
         self.children = [*table, controls, self._status]
         self._show()
 
     def _checkbox(self, gpu: Gpu) -> Any:
         box = widgets.Checkbox(
             value=gpu.uuid in self._choice.gpus,
-            disabled=gpu not in self._granted or gpu.uuid is None,
+            disabled=gpu not in self._usable or gpu.uuid is None,
             indent=False,
             tooltip=f"Use physical GPU {gpu.index}",
             layout={"width": "30px", "flex": "none"},
@@ -69,7 +71,7 @@ class Picker(widgets.VBox):
         return box
 
     def _gpu_controls(self) -> Any:
-        most = len(self._granted)
+        most = len(self._found.preferred)
         count = widgets.BoundedIntText(min(DEFAULT_DEVICES, most), min=1, max=most, layout={"width": "4.5em"})
         take = widgets.Button(description=f"Take the {count.value} freest", button_style="primary")
         count.observe(lambda change: setattr(take, "description", f"Take the {change.new} freest"), "value")
@@ -88,11 +90,13 @@ class Picker(widgets.VBox):
         return widgets.VBox([widgets.Label("No GPU to use here. How many logical CPU devices?"), counts])
 
     def _ticked(self, _change: object) -> None:
-        self._choose(choice_of([gpu for gpu in self._granted if self._boxes[gpu].value]))
+        self._choose(
+            choice_of([gpu for gpu in self._usable if gpu in self._boxes and self._boxes[gpu].value])
+        )
 
     def _take_freest(self, count: int) -> None:
         self._refresh()  # the figures on the screen may be minutes old
-        chosen = freest(self._granted, count)
+        chosen = freest(self._found.preferred, count)
         for gpu, box in self._boxes.items():
             box.value = gpu in chosen
         self._choose(choice_of(chosen))
@@ -108,20 +112,24 @@ class Picker(widgets.VBox):
 
     def _show(self) -> None:
         for gpu, row in self._rows.items():
-            look = "" if gpu in self._granted else "opacity:0.55"
+            look = "" if gpu in self._usable else "opacity:0.55"
             if inventory.is_busy(gpu):
                 look += f";color:{style.VERMILION}"
             row.value = _row_html(self._cells(gpu), look)
-        self._status.value = "<br>".join(map(html.escape, filter(None, [self._notice, self._plan()])))
+        self._status.value = "<br>".join(map(html.escape, self._messages()))
+
+    def _messages(self) -> list[str]:
+        faults = map(str, self._found.faults_of(self._found.granted))
+        return [*faults, *filter(None, [self._notice]), self._plan()]
 
     def _layout_chosen(self) -> Layout:
-        picked = [gpu for gpu in self._granted if gpu.uuid in self._choice.gpus]
-        return choose_layout(picked or self._granted, self._choice.devices)
+        picked = picked_from(self._choice, self._usable)
+        return choose_layout(picked or self._found.preferred, self._choice.devices)
 
     def _plan(self) -> str:
         layout, running = self._layout_chosen(), running_layout()
         plan = f"mgpu.setup() will use {layout}."
-        if self._granted and not self._choice.gpus:
+        if self._usable and not self._choice.gpus:
             plan = f"Nothing is picked, so the freest are taken: {plan}"
         if running is not None:
             plan += " This kernel has already started TensorFlow: restart it for a new choice to apply."
@@ -132,7 +140,10 @@ class Picker(widgets.VBox):
         if gpu in layout.gpus:
             whole = layout.kind == "gpu"
             name = layout.devices[layout.gpus.index(gpu)] if whole else f"GPU:0 to {layout.count - 1}"
-        states = ["busy"] * inventory.is_busy(gpu) + ["not granted"] * (gpu not in self._granted)
+        states = ["busy"] * inventory.is_busy(gpu) + ["not granted"] * (gpu not in self._found.granted)
+        states += ["small"] * (gpu in self._found.small)
+        if gpu in self._found.obstacles:
+            states.append(self._found.obstacles[gpu].state)
         known = gpu.memory_free is not None or gpu.utilization is not None
         return (
             str(gpu.index),

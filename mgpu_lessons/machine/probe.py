@@ -7,32 +7,37 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mgpu_lessons import private_names
 from mgpu_lessons.machine import runtime
 from mgpu_lessons.machine.startup import import_tensorflow
 
 START_SECONDS, PAIR_SECONDS = 90, 10
 COMMAND = [sys.executable, "-m", __name__]
+OK = "ok"
 
 
 @dataclass(frozen=True)
 class Trial:
+    """Each result is "ok", or says what went wrong."""
+
     layout: str | None  # None if TensorFlow did not start
     kind: str | None
-    pairs: dict[tuple[str, str], str]  # "ok", or what went wrong
+    built_with_cuda: bool
+    convolutions: dict[str, str]  # by device
+    pairs: dict[tuple[str, ...], str]
     failure: str | None
 
 
-def try_devices(count: int) -> Trial:
-    """Start `count` devices, then compute, copy and all-reduce on each pair, within a time limit."""
-    seconds = START_SECONDS + PAIR_SECONDS * count * (count - 1) // 2
+def try_devices(count: int, *, with_pick: bool, extra_seconds: int = 0) -> Trial:
+    """Start `count` devices. Convolve on each, then copy and all-reduce on each pair, within a time limit."""
+    seconds = START_SECONDS + extra_seconds + PAIR_SECONDS * count * (count - 1) // 2
     with tempfile.TemporaryDirectory() as no_choice:
-        environment = os.environ | {"MGPU_CONFIG_DIR": no_choice}
+        environment = os.environ | ({} if with_pick else {"MGPU_CONFIG_DIR": no_choice})
         try:
             done = subprocess.run(
                 [*COMMAND, str(count)], env=environment, capture_output=True, timeout=seconds
@@ -45,15 +50,45 @@ def try_devices(count: int) -> Trial:
     events = [
         json.loads(line) for line in output.splitlines() if line.startswith(b"{") and line.endswith(b"}")
     ]
-    started: dict[str, str] = next((event for event in events if "layout" in event), {})
-    pairs = {tuple(e["pair"]): e["result"] or failure or "unfinished" for e in events if "pair" in e}
-    return Trial(started.get("layout"), started.get("kind"), pairs, failure)
+    started: dict[str, Any] = next((event for event in events if "layout" in event), {})
+    results = {tuple(e["devices"]): e["result"] or failure or "unfinished" for e in events if "devices" in e}
+    return Trial(
+        layout=started.get("layout"),
+        kind=started.get("kind"),
+        built_with_cuda=started.get("built_with_cuda", True),
+        convolutions={devices[0]: result for devices, result in results.items() if len(devices) == 1},
+        pairs={devices: result for devices, result in results.items() if len(devices) == 2},
+        failure=failure,
+    )
 
 
-def check_pair(devices: tuple[str, str], key_base: int) -> str:
+def _whole_numbers(*shape: int) -> np.ndarray:
+    """Small ones, so that every sum is exact in any order and under TF32."""
+    return np.random.default_rng(0).integers(-4, 5, shape).astype("float32")
+
+
+def check_convolution(devices: Sequence[str]) -> str:
+    """Run a convolution and its gradients, and compare them with the host's.
+
+    They need cuDNN. TensorFlow compiles the exponential as it runs, which needs CUDA's compiler too.
+    """
     tf = import_tensorflow()
-    # Small whole numbers, so that every sum is exact in any order and under TF32.
-    values = np.random.default_rng(0).integers(-4, 5, (512, 512)).astype("float32")
+
+    def on(device: str) -> list[Any]:
+        with tf.device(device), tf.GradientTape() as tape:
+            inputs = [tf.identity(_whole_numbers(2, 8, 8, 4)), tf.identity(_whole_numbers(3, 3, 4, 4))]
+            tape.watch(inputs)
+            outputs = tf.exp(tf.nn.conv2d(*inputs, strides=1, padding="SAME") / 100)
+            return [outputs, *tape.gradient(outputs, inputs)]
+
+    pairs = zip(on(devices[0]), on("CPU:0"), strict=True)
+    return OK if all(np.allclose(ours, right, atol=0.01) for ours, right in pairs) else "wrong convolution"
+
+
+def check_pair(devices: Sequence[str]) -> str:
+    """Multiply on each device and copy to the other, then all-reduce as `rt.strategy()` does."""
+    tf = import_tensorflow()
+    values = _whole_numbers(512, 512)
     for source, target in (devices, devices[::-1]):
         with tf.device(source):
             product = tf.identity(values) @ tf.identity(values)
@@ -70,22 +105,33 @@ def check_pair(devices: tuple[str, str], key_base: int) -> str:
         replica = tf.distribute.get_replica_context()
         return replica.all_reduce("sum", values * tf.cast(replica.replica_id_in_sync_group + 1, tf.float32))
 
-    strategy = private_names.mirrored_strategy_with_own_keys(devices, key_base)
+    strategy = runtime.strategy_over(devices)
     sums = strategy.experimental_local_results(tf.function(lambda: strategy.run(add_up))())
-    return "ok" if all(np.array_equal(total, 3 * values) for total in sums) else "wrong all-reduce"
+    return OK if all(np.array_equal(total, 3 * values) for total in sums) else "wrong all-reduce"
 
 
 def _report(**event: object) -> None:
     print(json.dumps(event), flush=True)
 
 
+def _run(check: Callable[[Sequence[str]], str], devices: Sequence[str]) -> None:
+    _report(devices=devices, result=None)  # so that a hang or a crash is blamed on these devices
+    try:
+        result = check(devices)
+    except import_tensorflow().errors.OpError as error:
+        result = " ".join(error.message.rpartition("}}")[2].split())[:300] or type(error).__name__
+    _report(devices=devices, result=result)
+
+
 def _main(count: int) -> None:
     warnings.simplefilter("ignore")
     started = runtime.start(devices=count)
-    _report(layout=str(runtime.running_layout()), kind=started.kind)
-    for number, pair in enumerate(itertools.combinations(started.devices, 2), start=1):
-        _report(pair=pair, result=None)  # so that a hang can be pinned on this pair
-        _report(pair=pair, result=check_pair(pair, key_base=1000 * number))
+    built_with_cuda = import_tensorflow().test.is_built_with_cuda()
+    _report(layout=str(runtime.running_layout()), kind=started.kind, built_with_cuda=built_with_cuda)
+    for device in started.devices:
+        _run(check_convolution, [device])
+    for pair in itertools.combinations(started.devices, 2):
+        _run(check_pair, pair)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """`setup()`: start TensorFlow with the devices that a lesson needs, on whatever the machine has."""
 
-import functools
 import html
 import os
 from collections.abc import Sequence
@@ -8,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from mgpu_lessons import private_names
 from mgpu_lessons.errors import MgpuError, warn
-from mgpu_lessons.machine import faults, inventory, visibility
-from mgpu_lessons.machine.choice import Choice, load_choice, within_grant
+from mgpu_lessons.machine import inventory, tensorflow_gpus
+from mgpu_lessons.machine.choice import Choice, load_choice, picked_from, within_grant
 from mgpu_lessons.machine.inventory import Gpu
 from mgpu_lessons.machine.layout import MAX_DEVICES, Kind, Layout, choose_layout
 from mgpu_lessons.machine.startup import granted_cpus, import_tensorflow
@@ -41,7 +39,7 @@ class Runtime:
                 count = whole_number(replicas, "replicas", 1, count)
             except MgpuError as error:
                 raise MgpuError(f"{error} For more, restart and call mgpu.setup(devices=...).") from None
-        return _strategy(tuple(self.devices[:count]), self.kind)
+        return strategy_over(self.devices[:count])
 
     def __str__(self) -> str:
         return self._summary
@@ -67,7 +65,8 @@ def setup(*, devices: int | None = None, precise: bool = False, memory: int | st
 
     Args:
         devices: how many; by default the picker's choice, else 2.
-        precise: turn TF32 off and deterministic kernels on, for the rest of the process.
+        precise: turn TF32 off and deterministic kernels on, for the rest of the process. Keras then
+            does not use XLA.
         memory: a cap for each device, in bytes or as text such as "2GiB". Logical CPUs pool their caps.
     """
     runtime = start(devices=devices, precise=precise, memory=memory)
@@ -99,6 +98,14 @@ def running() -> Runtime | None:
     return None if _started is None else _runtime(_started.layout, ".")
 
 
+def strategy_over(devices: Sequence[str]) -> Any:
+    """Return the MirroredStrategy for these devices, with the all-reduce that suits the running layout."""
+    import_tensorflow()
+    from mgpu_lessons.machine import strategies
+
+    return strategies.mirrored(tuple(devices), nccl=_started is not None and _started.layout.uses_nccl)
+
+
 def _runtime(layout: Layout, ending: str) -> Runtime:
     return Runtime(list(layout.devices), layout.host, layout.kind, f"Using {layout}{ending}")
 
@@ -115,22 +122,32 @@ def running_layout() -> Layout | None:
 
 
 def _start_tensorflow(tf: Any, remembered: Choice, count: int | None, memory: int | None) -> Layout:
-    gpus = inventory.list_gpus()
-    physical = tf.config.list_physical_devices("GPU")
-    usable = visibility.in_cuda_order(gpus, len(physical)) if physical else []
-    if reason := faults.why_gpus_are_unused(gpus, len(physical)):
-        warn(reason)
-    choice, notice = within_grant(remembered, usable)
-    if notice:
-        warn(notice)
-    picked = [gpu for gpu in usable if gpu.uuid in choice.gpus]
-    layout = choose_layout(picked or usable, count or choice.devices, memory)
+    found, physical = tensorflow_gpus.find(tf)
+    choice, notice = within_grant(remembered, found.usable)
+    picked = picked_from(choice, found.usable)
+    layout = choose_layout(picked or found.preferred, count or choice.devices, memory)
+    wanted = picked_from(remembered, found.granted) if picked else found.granted
+    for message in (*found.faults_of(wanted), notice, *found.notes_on(layout.gpus, picked=bool(picked))):
+        if message:
+            warn(str(message))
+    _warn_of_needless_cut(layout, found.preferred)
     _check_free_memory(layout)
     try:
-        _configure(tf, layout, [physical[usable.index(gpu)] for gpu in layout.gpus])
+        with tensorflow_gpus.refusals_explained(tf, layout.gpus):
+            _configure(tf, layout, [physical[gpu] for gpu in layout.gpus])
     except RuntimeError as error:
         raise MgpuError(f"TensorFlow has already started with other devices. {RESTART}") from error
     return layout
+
+
+def _warn_of_needless_cut(layout: Layout, gpus: Sequence[Gpu]) -> None:
+    free = [gpu for gpu in gpus if not inventory.is_busy(gpu)]
+    if layout.kind == "shared-gpu" and len(free) >= layout.count:
+        warn(
+            f"You picked fewer than {layout.count} GPUs, so one is cut into {layout.count} logical ones, "
+            f"although {len(free)} are free. To use whole GPUs, pick {layout.count} with mgpu.pick_gpus() "
+            "and restart the kernel."
+        )
 
 
 def _configure(tf: Any, layout: Layout, physical_gpus: Sequence[Any]) -> None:
@@ -189,13 +206,3 @@ def _check_same_request(started: _Started, choice: Choice, count: int | None, me
         count is None and choice.devices not in (started.choice.devices, started.layout.count)
     ):
         raise MgpuError(f"{running}, and you have picked something else since. {RESTART}")
-
-
-@functools.cache
-def _strategy(devices: tuple[str, ...], kind: Kind) -> Any:
-    tf = import_tensorflow()
-    if kind == "cpu":  # collectives on logical CPUs fail with steps_per_execution > 1
-        return tf.distribute.MirroredStrategy(
-            list(devices), cross_device_ops=tf.distribute.ReductionToOneDevice()
-        )
-    return private_names.mirrored_strategy_with_own_keys(devices, key_base=10_000 * len(devices))

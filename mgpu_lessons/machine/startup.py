@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mgpu_lessons.errors import MgpuError
+from mgpu_lessons.machine import visibility
 from mgpu_lessons.machine.garbage import collector_paused
 
 CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -19,6 +20,7 @@ def import_tensorflow() -> Any:
     """TensorFlow, imported but not yet started. Whatever the user set in the environment wins."""
     if "tensorflow" not in sys.modules:
         _prepare_environment()
+    os.environ.update(visibility.device_order())  # CUDA reads it later, when TensorFlow first lists the GPUs
     with _held_stderr(), collector_paused():
         import tensorflow as tf
 
@@ -49,8 +51,6 @@ def _prepare_environment() -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # unlike set_memory_growth, covers a cut GPU
     os.environ.setdefault("OMP_NUM_THREADS", str(granted_cpus()))
     os.environ.setdefault("NO_GCE_CHECK", "true")  # or a search for cloud credentials may stall
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:  # under a grant, another order could mean other GPUs
-        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
 
 def _wants_quiet() -> bool:

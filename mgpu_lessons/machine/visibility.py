@@ -1,13 +1,10 @@
 """Which GPUs a process may use. The grant, CUDA_VISIBLE_DEVICES, is read here and never written."""
 
-import ctypes
 import os
-import sys
-import uuid
 from collections.abc import Sequence
 
 from mgpu_lessons.errors import MgpuError
-from mgpu_lessons.machine.inventory import Gpu, is_mig
+from mgpu_lessons.machine.inventory import Gpu
 
 
 def visible_gpus(value: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -35,47 +32,14 @@ def grant() -> str | None:
     return os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-def granted_gpus(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """The GPUs that this process can use."""
-    return one_mig_instance(visible_gpus(grant(), gpus))
+def device_order() -> dict[str, str]:
+    """Return the setting, if any, that makes CUDA number the GPUs as nvidia-smi and Slurm do.
 
-
-def one_mig_instance(gpus: Sequence[Gpu]) -> list[Gpu]:
-    """A process that sees a MIG instance gets the first one, and no other GPU."""
-    return [gpu for gpu in gpus if is_mig(gpu)][:1] or list(gpus)
-
-
-def cuda_uuids() -> list[str] | None:
-    """The UUID of each GPU in CUDA's order, which is TensorFlow's. None if the driver cannot say.
-
-    CUDA may put the fastest GPU first while NVML goes by PCI slot, so only UUIDs match the two safely.
+    By default CUDA puts the fastest first. A grant that someone wrote by hand may count on that, and
+    another order would then mean other GPUs.
     """
-    try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        count = ctypes.c_int()
-        if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
-            return None
-        uuids = []
-        for ordinal in range(count.value):
-            device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
-            if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetUuid_v2(raw, device):
-                return None
-            uuids.append(str(uuid.UUID(bytes=raw.raw)))
-    except (OSError, AttributeError):
-        return None
-    return uuids
-
-
-def in_cuda_order(gpus: Sequence[Gpu], count: int) -> list[Gpu]:
-    """The inventory's entry for each of the `count` GPUs that TensorFlow found."""
-    uuids = cuda_uuids() or []
-    if len(uuids) == count:
-        by_uuid = {(gpu.uuid or "").partition("-")[2]: gpu for gpu in gpus}
-        matched = [by_uuid.get(value) for value in uuids]
-    else:
-        granted = granted_gpus(gpus)
-        matched = [*granted] if len(granted) == count else [None] * count
-    return [gpu or Gpu(ordinal, None, None, None, None, None) for ordinal, gpu in enumerate(matched)]
+    may_be_by_hand = grant() is not None and "SLURM_JOB_ID" not in os.environ
+    return {} if may_be_by_hand or "CUDA_DEVICE_ORDER" in os.environ else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _named_by(entry: str, gpus: Sequence[Gpu]) -> Gpu | None:

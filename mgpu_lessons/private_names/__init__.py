@@ -26,6 +26,7 @@ from mgpu_lessons.private_names.models import (
     nodes_in_order,
     nodes_run_by,
     py_dataset_epoch,
+    same_ops_on_any_machine,
     strategy_of,
 )
 from mgpu_lessons.private_names.optimizers import (
@@ -39,6 +40,7 @@ from mgpu_lessons.private_names.patching import shadowed
 from mgpu_lessons.private_names.runtime import (
     abort_collectives,
     captured_from,
+    collective_keys_fixed,
     collective_timeout,
     collectives_untimed,
     default_strategy,
@@ -49,6 +51,8 @@ from mgpu_lessons.private_names.runtime import (
     run_and_collect_graphs,
     tensorflow_has_started,
     tfds_url_opener,
+    tracing_under_control_flow,
+    wrap_collectives,
 )
 from mgpu_lessons.private_names.variables import (
     make_later_on,
@@ -69,6 +73,7 @@ __all__ = [
     "build_from_batch",
     "call_model",
     "captured_from",
+    "collective_keys_fixed",
     "collective_timeout",
     "collectives_untimed",
     "compiled_loss_calls",
@@ -91,6 +96,7 @@ __all__ = [
     "nodes_run_by",
     "py_dataset_epoch",
     "run_and_collect_graphs",
+    "same_ops_on_any_machine",
     "settings_of",
     "shadowed",
     "stored_value",
@@ -98,9 +104,11 @@ __all__ = [
     "take_storage",
     "tensorflow_has_started",
     "tfds_url_opener",
+    "tracing_under_control_flow",
     "unreduced_loss",
     "update_rules",
     "variable_dtype",
     "variables_without_memory",
     "weights_of",
+    "wrap_collectives",
 ]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from mgpu_lessons.private_names.patching import instead_of_method
+from mgpu_lessons.private_names.patching import instead_of_method, replaced
 
 # What `compile`, `fit`, `evaluate` and `predict` set on a model.
 TRAINER_STATE = (
@@ -53,6 +53,16 @@ def call_model(model: Any, x: Any, training: bool) -> Any:
 def moments_from(layer: Any, moments: Callable[[Any, Any], Any]) -> AbstractContextManager[None]:
     """Make a BatchNormalization take its mean and variance from `moments(inputs, mask)`."""
     return instead_of_method(layer, "_moments", moments)
+
+
+@contextmanager
+def same_ops_on_any_machine() -> Iterator[None]:
+    """Make Keras trace recurrent layers as loops, and all else as on a GPU, whatever the machine has."""
+    from keras.src.backend.tensorflow import rnn
+    from keras.src.backend.tensorflow.ops import nn
+
+    with replaced(rnn, "_is_gpu_available", lambda: False), replaced(nn, "_cpu_only", lambda: False):
+        yield
 
 
 def global_seed_generator() -> Any:

@@ -39,6 +39,32 @@ def mirrored_strategy_with_own_keys(devices: Sequence[str], key_base: int) -> An
         return tf.distribute.MirroredStrategy(list(devices))
 
 
+def wrap_collectives(strategy: Any, wrap: Callable[[Any], Any]) -> None:
+    """Make a MirroredStrategy reduce through `wrap(its own collective ops)`."""
+    strategy.extended._cross_device_ops = wrap(strategy.extended._collective_ops)
+
+
+def tracing_under_control_flow() -> bool:
+    """Tell whether a `tf.function` is being traced from inside another one's loop or branch."""
+    import tensorflow as tf
+
+    graph = tf.compat.v1.get_default_graph()
+    in_function = False
+    while not tf.executing_eagerly() and graph.building_function:
+        if graph.is_control_flow_graph and in_function:
+            return True
+        in_function = in_function or not graph.is_control_flow_graph
+        graph = graph.outer_graph
+    return False
+
+
+def collective_keys_fixed() -> AbstractContextManager[None]:
+    """Give each collective that is traced meanwhile one key for all its calls, and not a new one for each."""
+    from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
+
+    return replaced(CollectiveReplicaLauncher, "_prefer_unique_instance_key", False)
+
+
 def tensorflow_has_started() -> bool:
     """Asking by any public way would start it."""
     from tensorflow.python.eager import context

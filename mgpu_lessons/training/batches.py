@@ -1,5 +1,6 @@
 """Batches as nests of tensors, and cutting them by rows."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -10,6 +11,12 @@ from mgpu_lessons.errors import MgpuError
 _TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 
 
+def on_host() -> AbstractContextManager[None]:
+    """Return the scope for all work on a whole batch. An op on a GPU would first copy all of it there."""
+    scope: AbstractContextManager[None] = tf.device("CPU:0")
+    return scope
+
+
 def as_tensors(batch: Any) -> Any:
     """A batch from any of Keras' inputs, checked to have rows, and the same number in every part."""
 
@@ -18,7 +25,8 @@ def as_tensors(batch: Any) -> Any:
             return None
         return part if isinstance(part, _TENSORS) else tf.convert_to_tensor(part)
 
-    batch = tf.nest.map_structure(convert, batch)
+    with on_host():
+        batch = tf.nest.map_structure(convert, batch)
     rows = {part.shape[0] for part in _with_rows(batch)}
     if len(rows) != 1 or 0 in rows:
         raise MgpuError(
@@ -58,7 +66,8 @@ def rows_at(batch: Any, places: Any) -> Any:
             return tf.sparse.concat(0, [rows_between(part, place, place + 1) for place in places])
         return tf.gather(part, places)
 
-    return _map_rows(pick, batch)
+    with on_host():
+        return _map_rows(pick, batch)
 
 
 def bounds(rows: Any, index: Any, parts: Any) -> tuple[Any, Any]:

@@ -1,8 +1,10 @@
 """Naming devices, and moving variables to them."""
 
+import gc
 from collections.abc import Iterable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from mgpu_lessons import private_names
@@ -35,6 +37,27 @@ def existing_device(device: object) -> str:
             "and use rt.devices."
         )
     return name
+
+
+def keep_from_xla(layer: Any) -> None:
+    """Stop Keras choosing XLA for any model with these layers. XLA refuses variables on a second device."""
+    for part in private_names.all_layers(layer):
+        part.supports_jit = False
+
+
+def prepare_to_move(model: Any) -> None:
+    """Make every model that shares weights with this one trace its steps again, and without XLA.
+
+    A traced step holds on to where the weights were. A layer does not know which models use it, so they are
+    looked for among Python's objects.
+    """
+    keep_from_xla(model)
+    moving = set(map(id, model.weights))
+    models = [one for one in gc.get_objects() if issubclass(type(one), keras.Model)]
+    for other in (model, *models):
+        if getattr(other, "built", False) and moving.intersection(map(id, other.weights)):
+            other.train_function = other.test_function = other.predict_function = None
+            other.jit_compile = False
 
 
 def move(variables: Iterable[Any], device: str) -> None:

@@ -63,13 +63,31 @@ class Division:
         A replica with none gets the last row as a stand-in, since cuDNN crashes on an empty batch and every
         replica must join every collective. Its count is still 0.
         """
-        if self.replicas == 1:
-            return batch, batches.row_count(batch)
         number = tf.distribute.get_replica_context().replica_id_in_sync_group
-        with tf.device("CPU:0"):  # where the batch is, so that only these rows travel
-            rows = batches.row_count(batch)
+        rows = self.row_count(batch)
+        if self.replicas == 1:
+            return batch, rows
+        with batches.on_host():
             start, stop = batches.bounds(rows, tf.get_static_value(number), self.replicas)
             return batches.rows_between(batch, tf.minimum(start, rows - 1), stop), stop - start
+
+    def row_count(self, batch: Any) -> Any:
+        """Count the examples of a whole batch, without copying it to a device for that."""
+        with batches.on_host() if self.pieces > 1 else nullcontext():
+            return batches.row_count(batch)
+
+    def micro_batch(self, batch: Any, start: Any, stop: Any) -> Any:
+        """Cut these examples out on the host, so that only they travel to the device."""
+        if self.micro_batches == 1:
+            return batch
+        with batches.on_host():
+            examples = batches.rows_between(batch, start, stop)
+        if not self.stages or tf.executing_eagerly():
+            return examples
+        with tf.device(None):  # or ops that follow their data would follow it to the host
+            return tf.nest.map_structure(
+                lambda part: None if part is None else tf.identity(part), examples, expand_composites=True
+            )
 
     def traced(self, function: Callable[[Any], Any], batch: Any, *, eagerly: bool) -> Callable[[Any], Any]:
         def placed(batch: Any) -> Any:

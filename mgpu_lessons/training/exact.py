@@ -3,7 +3,6 @@
 import functools
 import itertools
 import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +24,6 @@ from mgpu_lessons.units import whole_number
 
 MAX_MICRO_BATCHES = 65_536
 MAX_PIPELINED = 64  # a pipeline's graph holds a copy of the model for each
-_twins: weakref.WeakSet[Any] = weakref.WeakSet()
 _Model: Any = object  # in the classes that _exact_class makes, the user's model class comes next
 
 
@@ -62,14 +60,6 @@ def _placement_of(model: Any, strategy: Any) -> tuple[int, Mapping[Any, str]]:
     return len(homes) if pins or len(homes) > 1 else 0, {}
 
 
-def forget_traces(model: Any) -> None:
-    """Before its weights move: a traced step holds on to where they were."""
-    moving = set(map(id, model.weights))
-    for other in (*_twins, *private_names.all_layers(model)):
-        if isinstance(other, keras.Model) and moving.intersection(map(id, other.weights)):
-            other.train_function = other.test_function = other.predict_function = None
-
-
 def make_twin(model: Any, division: Division) -> Any:
     twin: Any = object.__new__(_exact_class(model.__class__))
     object.__setattr__(twin, "__dict__", vars(model))
@@ -78,7 +68,6 @@ def make_twin(model: Any, division: Division) -> Any:
     own |= dict.fromkeys(("train_function", "test_function", "predict_function"))
     for name, value in own.items():
         object.__setattr__(twin, name, value)
-    _twins.add(twin)
     return twin
 
 

@@ -34,7 +34,7 @@ class Pinned(keras.layers.Layer):
             **{"name": f"pinned_{layer.name}", "trainable": layer.trainable} | kwargs, autocast=False
         )
         self.layer, self.device, self._home = layer, home, home
-        self.supports_jit = False  # XLA refuses variables on a second device
+        devices.keep_from_xla(self)
         self.supports_masking = self.built = True
         self._settle()
 

@@ -27,8 +27,13 @@ class Predict:
             rows = batches.known_row_count(batch)
             pieces = min(rows, self._division.micro_batches)
             for start, stop in itertools.pairwise(rows * index // pieces for index in range(pieces + 1)):
-                outputs.append(self._function(batches.rows_between(batch, start, stop)))
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *outputs)
+                with batches.on_host():
+                    examples = batches.rows_between(batch, start, stop)
+                found = self._function(examples)
+                with batches.on_host():  # or the outputs of all the micro-batches would gather on the device
+                    outputs.append(tf.nest.map_structure(tf.identity, found, expand_composites=True))
+        with batches.on_host():
+            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *outputs)
 
     def _prepare(self, batch: Any) -> Callable[[Any], Any]:
         model, division = self._model, self._division

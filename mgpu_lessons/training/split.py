@@ -9,9 +9,9 @@ import tensorflow as tf
 from mgpu_lessons import private_names
 from mgpu_lessons.errors import MgpuError
 from mgpu_lessons.training import stages
-from mgpu_lessons.training.devices import existing_device, move, move_slots
+from mgpu_lessons.training.devices import existing_device, move, move_slots, prepare_to_move
 from mgpu_lessons.training.division import Division
-from mgpu_lessons.training.exact import checked_micro_batches, forget_traces, make_twin
+from mgpu_lessons.training.exact import checked_micro_batches, make_twin
 from mgpu_lessons.training.limits import refuse_model
 from mgpu_lessons.training.model_units import Units
 from mgpu_lessons.training.pinned import Pinned
@@ -41,8 +41,7 @@ def split(
     homes = [
         (unit, name) for name, units in zip(names, stages.spans(row, starts), strict=True) for unit in units
     ]
-    forget_traces(model)
-    model.supports_jit = model.jit_compile = False  # XLA refuses variables on a second device
+    prepare_to_move(model)
     for unit, name in homes:
         move(unit.variables, name)
     move_slots(optimizer)

@@ -84,14 +84,14 @@ class Step:
     def _on_replica(self, batch: Any, depth: int) -> list[Any]:
         """Gives each metric variable's total over the replicas."""
         replica = tf.distribute.get_replica_context()
-        number, rows = replica.replica_id_in_sync_group, batches.row_count(batch)
+        number, rows = replica.replica_id_in_sync_group, self._division.row_count(batch)
         mine, my_rows = self._division.replica_rows(batch)
         pieces = tf.clip_by_value(my_rows, 1, self._division.micro_batches)
 
         def summed(piece_sums: Callable[[Any, Any, Any], Sums]) -> Sums:
             def of_piece(index: Any) -> Sums:
                 start, stop = batches.bounds(my_rows, index, pieces)
-                piece = batches.rows_between(mine, start, tf.maximum(stop, 1))
+                piece = self._division.micro_batch(mine, start, tf.maximum(stop, 1))
                 share = tf.cast(stop - start, tf.float32) / tf.cast(rows, tf.float32)
                 sums = piece_sums(piece, number * self._division.micro_batches + index, share)
                 return combine.kept_if(stop > start, sums) if sums and self._division.replicas > 1 else sums

@@ -28,10 +28,16 @@ def crashes(task, says):
     return _expect(task, "crashed", says)
 
 
-def judge_all(ex, stem):
+def judge_all(ex, stem, tasks=None):
     results = []
     for task, outcome, says, answer in importlib.import_module(f"{__name__}.e{stem}").CASES:
+        if tasks and task not in tasks:
+            continue
         check = ex.check(task, answer)
         expected = {"name": getattr(answer, "__name__", repr(answer)), "expected": outcome, "says": says}
         results.append(expected | {"task": task, "outcome": check.outcome, "message": check.message})
     print(json.dumps(results))
+
+
+def misjudged(results):
+    return [r for r in results if r["outcome"] != r["expected"] or r["says"] not in r["message"]]

@@ -1,17 +1,17 @@
 """Which option to take, written as code with comments."""
 
+import dataclasses
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 from mgpu_lessons import private_names
-from mgpu_lessons.analysis.plan.options import Planner
+from mgpu_lessons.analysis.plan.options import SURE_SHARE, Planner
 from mgpu_lessons.analysis.plan.result import Option
 from mgpu_lessons.machine.layout import MAX_DEVICES
 from mgpu_lessons.training import layers, stages
-from mgpu_lessons.units import format_bytes
+from mgpu_lessons.units import counted, format_bytes
 
-SURE_SHARE = 0.75  # of the memory; a predicted peak can be a quarter too low
 # In order of preference: first what costs neither time nor accuracy.
 REASONS = {
     "mirrored": "Every replica can hold the whole model, so use them all.",
@@ -33,11 +33,7 @@ def usable_options(model: Any, devices: int) -> list[str]:
 def advise(planner: Planner, options: Mapping[str, Option], devices: int) -> str:
     usable = usable_options(planner.trace.model, devices)
     if fitting := [name for name in usable if options[name].verdict == "yes"]:
-        chosen = options[fitting[0]]
-        doubt = " The margin is thin, so try one step first." * (
-            chosen.peak_bytes > SURE_SHARE * planner.memory
-        )
-        return _as_code(REASONS[fitting[0]] + doubt, chosen.code)
+        return _as_code(REASONS[fitting[0]], options[fitting[0]].code)
 
     enough = _enough_devices(planner, devices)
     if tight := [name for name in usable if options[name].verdict == "tight"]:
@@ -51,20 +47,50 @@ def advise(planner: Planner, options: Mapping[str, Option], devices: int) -> str
         return _as_code(
             f"Nothing fits here. A split over {enough} devices should.", planner.split(enough).code
         )
-    largest = max(planner.trace.row.units, key=lambda unit: stages.load([unit], planner.updates.slots))
-    size = format_bytes(round(stages.load([largest], planner.updates.slots)))
+    return _with_a_smaller_batch(planner, devices) or _as_code(_why_nothing_fits(planner), "")
+
+
+def _with_a_smaller_batch(planner: Planner, devices: int) -> str | None:
+    """Advise on a model that fits, as a split, only with fewer examples at a time."""
+    one_example = dataclasses.replace(planner, batch_size=1)
+    count = devices if one_example.split(devices).verdict == "yes" else _enough_devices(one_example, devices)
+    if count is None:
+        return None
+    size = planner.batch_size
+    while (option := dataclasses.replace(planner, batch_size=size).split(count)).verdict != "yes":
+        size //= 2
     return _as_code(
-        f"Nothing fits, and no split would. The largest layer, {largest.name!r}, takes {size} with its "
-        "optimizer state. Make it or the input smaller, take an optimizer with less state, or find a larger "
-        "device.",
-        "",
+        f"Nothing fits with a batch of {planner.batch_size:,}, and the batch is the cause. A split over "
+        f"{counted(min(count, planner.most_stages), 'device')} should fit with a batch of {size:,}. To keep "
+        f"your batch, give split enough micro_batches that no more than {size:,} examples are under way at "
+        "once. A pipeline works on one micro-batch for each stage.",
+        option.code,
+    )
+
+
+def _why_nothing_fits(planner: Planner) -> str:
+    """Name the larger cost of the fullest stage, in the finest split and with one example."""
+    parts = dataclasses.replace(planner, batch_size=1).split(MAX_DEVICES).parts
+    largest = max(planner.trace.row.units, key=lambda unit: stages.load([unit], planner.updates.slots))
+    load = round(stages.load([largest], planner.updates.slots))
+    rest = parts["activations"] + parts["working space"]
+    if rest > load + parts["weights"] + parts["optimizer state"]:
+        return (
+            f"Nothing fits, even with one example at a time, which alone takes {format_bytes(rest)} on the "
+            "fullest device. Make the input smaller, or find a larger device."
+        )
+    return (
+        f"Nothing fits, and no split would. The largest layer, {largest.name!r}, takes {format_bytes(load)} "
+        "with its optimizer state, and its update needs more. Make it smaller, take an optimizer with less "
+        "state, or find a larger device."
     )
 
 
 def notes_on(planner: Planner) -> list[str]:
     model = planner.trace.model
     notes = [
-        "Leave room beyond the peak: on a GPU, CUDA itself, cuDNN's workspaces and fragmentation come on top."
+        f'A "yes" needs a peak within {SURE_SHARE:.0%} of the memory. What CUDA and cuDNN take for '
+        "themselves is not counted."
     ]
     if any(hasattr(layer, "cell") for layer in private_names.all_layers(model)):
         notes.append(

@@ -12,6 +12,10 @@ from mgpu_lessons.analysis.plan.result import PARTS
 from mgpu_lessons.analysis.plan.trace import Trace, update_space
 from mgpu_lessons.training.slots import slots_of
 from mgpu_lessons.training.stages import nbytes
+from mgpu_lessons.units import MIB
+
+# TensorFlow's allocator may give a tensor a chunk of up to twice its size. It wastes no more than this.
+MOST_WASTED = 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ def footprint(
     weights: Sequence[Any] | None = None,
     accumulates: bool = False,
     all_reduces: bool = False,
+    has_inputs: bool = True,
 ) -> Footprint:
     """The peak holds every gradient until the update. The floor lets each go at once, where it may."""
     ops = trace.ops if ops is None else ops
@@ -60,6 +65,7 @@ def footprint(
 
     held = {"weights": nbytes(weights), "optimizer state": round(updates.slots * nbytes(trained))}
     held["gradients"] = sum(sizes) * accumulates
+    held["activations"] = trace.input_bytes * rows * has_inputs
     summed = Buffer(sum(sizes) * all_reduces, 0, "all-reduce buffers")
     largest = max((nbytes([weight]) for weight in trained), default=0)
     temporaries = Buffer(round(updates.space * largest), 0)
@@ -68,6 +74,7 @@ def footprint(
     alive = timeline([*as_soon_as_ready(ops), *ending], lambda buffer: buffer.size(rows))
     moment = total(alive).argmax()
     parts = {part: held.get(part, 0) + (int(alive[part][moment]) if part in alive else 0) for part in PARTS}
+    parts["working space"] += min(largest, MOST_WASTED)
 
     at_once = (
         sum(sizes) if all_reduces or (updates.waits_for_all and not accumulates) else max(sizes, default=0)

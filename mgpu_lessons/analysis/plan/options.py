@@ -15,6 +15,8 @@ from mgpu_lessons.training import stages
 from mgpu_lessons.training.exact import MAX_MICRO_BATCHES
 from mgpu_lessons.units import counted
 
+# Of the memory. A predicted peak can be a fifth too low, and free memory can be fragmented.
+SURE_SHARE = 0.7
 RECOMPUTED = """\
 class Recomputed(keras.layers.Wrapper):
     def call(self, inputs):
@@ -37,6 +39,17 @@ class Planner:
     batch_size: int
     memory: int
 
+    def options(self, devices: int, half: Trace) -> dict[str, Option]:
+        """Return every option. `half` is the model's trace under mixed precision."""
+        return {
+            "single": self.single(),
+            "mirrored": self.mirrored(devices),
+            "accumulate": self.accumulate(),
+            "recompute": self.recompute(),
+            "mixed-precision": self.mixed_precision(half),
+            "split": self.split(devices),
+        }
+
     def single(self) -> Option:
         return self._option(footprint(self.trace, self.updates, self.batch_size), "", "model = build()")
 
@@ -51,18 +64,15 @@ class Planner:
         counts = [
             min(2**n, self.batch_size, MAX_MICRO_BATCHES) for n in range(1, self.batch_size.bit_length() + 1)
         ]
-        found = {
-            count: footprint(
-                self.trace, self.updates, math.ceil(self.batch_size / count), accumulates=count > 1
-            )
-            for count in dict.fromkeys(counts)
-        }
-        least = min(one.peak for one in found.values())
-        count = next(
-            n for n, one in found.items() if one.peak < (self.memory if least < self.memory else 1.02 * least)
-        )
+        options = [self.in_micro_batches(count) for count in dict.fromkeys(counts)]
+        least = min(option.peak_bytes for option in options)
+        fitting = [option for option in options if option.verdict == "yes"]
+        return next(iter(fitting or (option for option in options if option.peak_bytes < 1.02 * least)))
+
+    def in_micro_batches(self, count: int) -> Option:
+        found = footprint(self.trace, self.updates, math.ceil(self.batch_size / count), accumulates=count > 1)
         code = f"model = mgpu.exact(build(), micro_batches={count})"
-        return self._option(found[count], f"{count:,} micro-batch{'es' * (count > 1)}", code)
+        return self._option(found, f"{count:,} micro-batch{'es' * (count > 1)}", code)
 
     def recompute(self) -> Option:
         found = [
@@ -98,6 +108,7 @@ class Planner:
                 self.batch_size,
                 ops=schedules.on_stage(self.trace.ops, start, start + len(units)),
                 weights=[weight for unit in units for weight in unit.weights],
+                has_inputs=start == 0,
             )
             for start, units in zip(starts, stages.spans(row, starts), strict=True)
         ]
@@ -112,7 +123,7 @@ class Planner:
         return max(1, sum(bool(unit.weights) for unit in self.trace.row.units))
 
     def _option(self, found: Footprint, setting: str, code: str) -> Option:
-        verdict: Verdict = (
-            "no" if found.floor > self.memory else "yes" if found.peak < self.memory else "tight"
-        )
+        verdict: Verdict = "yes" if found.peak <= SURE_SHARE * self.memory else "tight"
+        if found.floor > self.memory:
+            verdict = "no"
         return Option(found.floor, found.peak, verdict, found.parts, setting, code)

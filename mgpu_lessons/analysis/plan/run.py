@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mgpu_lessons import private_names
 from mgpu_lessons.analysis.plan.advice import advise, notes_on
 from mgpu_lessons.analysis.plan.footprint import Updates
 from mgpu_lessons.analysis.plan.options import Planner
@@ -41,18 +42,11 @@ def plan(
     count = whole_number(devices, "devices", 1, MAX_PLANNED_DEVICES)
     if (limit := parse_bytes(memory, "memory")) < MIB:
         raise MgpuError(f'memory={memory!r} is under 1 MiB. Add a unit, as in "16GiB".')
-    with random_state_kept(), collector_paused():
+    with random_state_kept(), collector_paused(), private_names.same_ops_on_any_machine():
         with unallocated():
             updates = Updates.of(_optimizer(optimizer))
         planner, half = Planner(trace(build), updates, rows, limit), trace(build, "mixed_float16")
-    options = {
-        "single": planner.single(),
-        "mirrored": planner.mirrored(count),
-        "accumulate": planner.accumulate(),
-        "recompute": planner.recompute(),
-        "mixed-precision": planner.mixed_precision(half),
-        "split": planner.split(count),
-    }
+    options = planner.options(count, half)
     parameters = planner.trace.model.count_params()
     return Plan(options, limit, parameters, advise(planner, options, count), notes_on(planner))
 

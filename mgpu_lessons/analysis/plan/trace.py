@@ -28,6 +28,7 @@ class Trace:
     row: Units
     ops: list[Op]
     gradients: dict[int, list[Buffer]]  # by the id of the weight
+    input_bytes: int  # of one example
 
 
 @contextmanager
@@ -47,6 +48,9 @@ def unallocated(policy: Any = None) -> Iterator[None]:
 def trace(build: Callable[[], Any], policy: Any = None) -> Trace:
     with unallocated(policy):
         model = _built(build)
+    for layer in private_names.all_layers(model):
+        if getattr(layer, "use_cudnn", None) is True:  # it would refuse to run as a loop
+            layer.use_cudnn = False
     row = Units(model)
     reader = Reader(_marker(model, row))
     graph: dict[str, Any] = {}
@@ -55,6 +59,7 @@ def trace(build: Callable[[], Any], policy: Any = None) -> Trace:
 
     def step() -> None:
         inputs = [tf.compat.v1.placeholder(t.dtype, [reader.marker, *t.shape[1:]]) for t in model.inputs]
+        graph["inputs"] = {tensor.op for tensor in inputs}
         inputs = keras.tree.pack_sequence_as(private_names.functional_of(model).input, inputs)
         with ops_follow_data(), nodes_on(model, labels):
             with keras.StatelessScope(collect_losses=True, initialize_variables=False) as scope:
@@ -76,12 +81,21 @@ def trace(build: Callable[[], Any], policy: Any = None) -> Trace:
     ]
     results = [tensor.op for tensor in (graph["loss"], *itertools.chain(*parts))]
     ops = list(_read(needed(operations, results), graph["forward"], graph["seed"].op, reader))
+    input_bytes = _set_apart([buffer for op in graph["inputs"] for buffer in reader.of(op.outputs[0])])
     gradients = {
         id(weight): [buffer for tensor in tensors for buffer in reader.of(tensor)]
         for weight, tensors in zip(model.trainable_weights, parts, strict=True)
     }
     _name_kinds(ops, gradients)
-    return Trace(model, row, [op for op in ops if op.reads or op.makes], gradients)
+    return Trace(model, row, [op for op in ops if op.reads or op.makes], gradients, input_bytes)
+
+
+def _set_apart(inputs: list[Buffer]) -> int:
+    """Take the inputs out of the timeline and return their bytes. They are held for the whole step."""
+    for_one_example = sum(buffer.size(1) for buffer in inputs)
+    for buffer in inputs:
+        buffer.nbytes = 0
+    return for_one_example
 
 
 def _read(operations: list[Any], forward: set[Any], seed: Any, reader: Reader) -> Iterator[Op]:

@@ -8,11 +8,14 @@ from mgpu_lessons.analysis.xray.graph import ARGUMENTS, RESULTS, PlacedGraph, re
 from mgpu_lessons.analysis.xray.result import Phase
 
 GRADIENT_SCOPE = re.compile(r"(?:^|[/_])(?:gradient_tape|gradients(?:_\d+)?)/")
+# On GPUs, Grappler transposes images for cuDNN. It names each transpose after any one of its users.
+LAYOUT_SUFFIX = "-LayoutOptimizer"
 
 
 def phases_of(graph: PlacedGraph) -> dict[str, Phase]:
     named = {name for name in graph.nodes if GRADIENT_SCOPE.search(name) and graph.is_work(name)}
-    named -= _saving_for_later(graph)
+    layout = {name for name in graph.nodes if name.endswith(LAYOUT_SUFFIX)}
+    named -= layout | _saving_for_later(graph)
     # Grappler merges equal shapes and constants across phases, so follow only float arithmetic.
     gradients = {name for name in named if _computes_floats(graph, name)}
     after = reach(gradients, graph.consumers)
@@ -28,6 +31,8 @@ def phases_of(graph: PlacedGraph) -> dict[str, Phase]:
 
     phases: dict[str, Phase] = {}
     for name, node in graph.nodes.items():
+        if name in layout:
+            continue
         if name in writes:
             phases[name] = "update"
         elif name in named:
@@ -38,7 +43,7 @@ def phases_of(graph: PlacedGraph) -> dict[str, Phase]:
         elif name in from_data or node.op in RESULTS or (name in before and graph.is_work(name)):
             phases[name] = "forward"
 
-    # What is left (reads, constants, the learning rate's arithmetic) goes with its earliest user.
+    # What is left (reads, constants, transposes, the learning rate's arithmetic) goes with its earliest user.
     for phase in ("forward", "backward", "update"):
         users = [name for name in phases if phases[name] == phase]
         for name in reach(users, graph.inputs, through=lambda name: name not in phases):

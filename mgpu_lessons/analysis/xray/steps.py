@@ -1,7 +1,7 @@
 """Turning what the user hands to `xray` into one plain function and its arguments."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from mgpu_lessons import private_names
 from mgpu_lessons.errors import MgpuError
+from mgpu_lessons.training.batches import on_host
 from mgpu_lessons.training.exact import division_of
 from mgpu_lessons.training.step import Step as ExactStep
 
@@ -57,10 +58,12 @@ def _training_step(model: Any, arguments: tuple[Any, ...]) -> Iterator[Step]:
         raise MgpuError(
             "This model has no weights yet. Start it with keras.Input, or call it once on a batch."
         )
-    batch = _batch(arguments)
+    division = division_of(model)
+    with on_host() if division and division.pieces > 1 else nullcontext():  # where `fit` would cut it
+        batch = _batch(arguments)
     strategy = model.distribute_strategy
     with _spare_optimizer(model):
-        if division := division_of(model):
+        if division:
             step = ExactStep(model, division, training=True)
             step.prepare(batch)
             yield Step(step.run, (batch,), [])

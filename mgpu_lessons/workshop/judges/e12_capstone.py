@@ -65,7 +65,7 @@ def _sensor_model() -> Any:
 def _step_bytes(step: Callable[[], object], rt: Runtime) -> int:
     if rt.kind == "cpu":
         return extra_bytes(step, rt)
-    return max(allocator.peak_bytes(step, device, above_current=True) for device in rt.devices)
+    return allocator.peak_bytes(step, *rt.devices, above_current=True)
 
 
 def make_it_fit(answer: Any, rt: Runtime) -> str:

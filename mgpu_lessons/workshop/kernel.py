@@ -1,0 +1,73 @@
+"""A fresh Jupyter kernel that runs cells under a time limit, and leaves no process behind."""
+
+import os
+import queue
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from jupyter_client.blocking.client import BlockingKernelClient
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+from mgpu_lessons.errors import MgpuError
+
+START_SECONDS, POLL_SECONDS = 120, 0.2
+
+
+@dataclass(frozen=True)
+class Kernel:
+    manager: KernelManager
+    client: BlockingKernelClient
+
+    def run(self, code: str, seconds: float, **expressions: str) -> dict[str, Any] | None:
+        """Run a cell and then evaluate `expressions`. Return the reply, as `reply` does."""
+        self.client.execute(code, user_expressions=expressions, allow_stdin=False, stop_on_error=False)
+        return self.reply(seconds)
+
+    def reply(self, seconds: float) -> dict[str, Any] | None:
+        """Wait for the kernel's next reply. Return None if it dies or the time runs out."""
+        deadline = time.monotonic() + seconds
+        while self.manager.is_alive() and time.monotonic() < deadline:
+            with suppress(queue.Empty):
+                return dict(self.client.get_shell_msg(timeout=POLL_SECONDS)["content"])
+        return None
+
+
+@contextmanager
+def fresh_kernel(folder: Path) -> Iterator[Kernel]:
+    """Start this Python in `folder`. Nobody reads the kernel's output, so a flood of it costs nothing."""
+    with tempfile.TemporaryDirectory() as private:
+        manager = KernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        manager.connection_file = f"{private}/kernel.json"
+        if os.name == "posix":  # no port, which other users of a shared node could reach
+            manager.transport, manager.ip = "ipc", f"{private}/k"
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        manager.start_kernel(cwd=str(folder), env=os.environ | {"IPYTHONDIR": private}, **quiet)
+        kernel = Kernel(manager, manager.client())
+        try:
+            kernel.client.start_channels(iopub=False, stdin=False, hb=False, control=False)
+            kernel.client.kernel_info()
+            if kernel.reply(START_SECONDS) is None:
+                raise MgpuError("Cannot start a Python kernel here. `mgpu doctor` checks the installation.")
+            yield kernel
+        finally:
+            kernel.client.stop_channels()
+            _kill(manager)
+
+
+def _kill(manager: Any) -> None:
+    """Shutting down kills the kernel's process group, which misses children that began one of their own."""
+    children = []
+    with suppress(psutil.Error):
+        children = psutil.Process(manager.provisioner.pid).children(recursive=True)
+    manager.shutdown_kernel(now=True)
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()

@@ -1,0 +1,1 @@
+"""A simulated NVIDIA driver, under which the real TensorFlow creates GPUs. See README.md."""
