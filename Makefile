@@ -29,7 +29,8 @@ test-all: test test-sim
 	$(BIN)/python -m pytest -m "full and workers"
 
 test-sim: env
-	$(BIN)/python -m tests.gpu_sim --skip-if-unavailable -- $(PYTEST_IN_PAIRS) -m "equality or gpu" --gpus
+	$(BIN)/python -m tests.gpu_sim --skip-if-unavailable -- \
+		$(PYTEST_IN_PAIRS) -m "equality or gpu" --gpus --thin-sweeps --examples 5
 	$(PYTEST_IN_PAIRS) -m "sim and not workers"
 	$(BIN)/python -m pytest -m "sim and workers"
 

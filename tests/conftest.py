@@ -1,8 +1,10 @@
 import ctypes
 import gc
+import itertools
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 
 import pynvml
 import pytest
@@ -17,6 +19,7 @@ from tests.gpu_sim.node import Node, events_in, wrong_numbers
 
 def pytest_addoption(parser):
     parser.addoption("--gpus", action="store_true", help="run on the granted GPUs instead of logical CPUs")
+    parser.addoption("--thin-sweeps", action="store_true", help="run every fourth case of each `sweep`")
     parser.addoption("--examples", type=int, default=15, help="how many combinations Hypothesis draws")
 
 
@@ -45,9 +48,15 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.pick:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    def is_left_out(item):
+        if item.get_closest_marker("sweep") and config.getoption("--thin-sweeps"):
+            return next(places[item.originalname]) % 4 != 0
+        return item.get_closest_marker("gpu") and not config.pick
+
+    places = defaultdict(itertools.count)
+    left_out = [item for item in items if is_left_out(item)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -51,6 +51,7 @@ def test_the_problem_worked_on_paper(rt, last, loss, clipping, weight, logged):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep
 def test_every_optimizer_with_dense_and_repeated_sparse_gradients(rt, name):
     def settings():
         return {"optimizer": getattr(keras.optimizers, name)(0.01), "loss": cross_entropy()}
@@ -95,6 +96,7 @@ def test_an_optimizer_for_each_layer(rt):
 @pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum", "mean_with_sample_weight", None])
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.sweep
 def test_reductions_with_weights_and_masks(rt, reduction, masked):
     settings = sgd(cross_entropy(reduction=reduction), weighted_metrics=["accuracy"])
     stock, exact = pair(rt, lambda: tokens(mask_zero=masked), settings)

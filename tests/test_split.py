@@ -46,6 +46,7 @@ def test_equals_the_unsplit_model(rt, build, micro_batches):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sweep
 def test_every_optimizer_keeps_its_slots_and_updates_beside_the_weights(rt, name):
     split = mgpu.split(chain(2), rt.devices[:2])
     split.compile(getattr(keras.optimizers, name)(0.01), "mse")

@@ -138,8 +138,9 @@ mgpu.pick_gpus()
 
 # %% [markdown]
 # Now start TensorFlow. Every lesson begins with this call, *before* `import tensorflow`. The option
-# `precise=True` trades a little GPU speed for arithmetic that repeats exactly, which we want whenever we
-# compare two results.
+# `precise=True` gives up some GPU speed for arithmetic that repeats exactly, which we want whenever we
+# compare two results. It also turns off XLA, a compiler that Keras would otherwise use on a single GPU. So
+# leave it out when you measure speed.
 
 # %%
 rt = mgpu.setup(precise=True)
@@ -287,6 +288,7 @@ assert gap < 1e-5
 #   finish a lesson, choose *Kernel ▸ Shut Down Kernel*.
 # - **If you have a GPU and `setup()` does not use it**, it warns you and gives the reason. Run `mgpu doctor`
 #   in a terminal (*File ▸ New ▸ Terminal*) for a full report to show your instructor.
+#   `mgpu doctor --course` also runs the checks of every lesson on your devices.
 #
 # ## Key points
 #

@@ -39,7 +39,7 @@ import tensorflow as tf
 #
 # `rt.strategy()` makes that call with `rt.devices`, and returns an ordinary `MirroredStrategy`. We use it
 # because on a machine without GPUs the plain call quietly puts everything on one CPU device, and because the
-# default way of exchanging gradients is unreliable between logical CPUs.
+# default way of exchanging gradients is unreliable between logical devices.
 #
 # The strategy rests on two ideas. First, a variable made inside its **scope** is **mirrored**: it looks like
 # one variable, but has a copy on each device.
@@ -211,10 +211,10 @@ picture
 # Now every lane holds the whole model, and every lane updates it. The forward pass needs nothing from another
 # device. Apart from a few bytes of the optimizer's bookkeeping, all that crosses is gradients.
 #
-# How they cross depends on the hardware. On logical CPUs they go to the first device to be added up and the
-# total comes back (the picture calls it "update values"), so lesson 03's formula still gives the bytes. On
-# GPUs the all-reduce is a **collective**, an op that all the devices run together, and `xray` reports what
-# each puts in: one gradient, the size of the model. We check whichever we have.
+# How they cross depends on the hardware. On logical devices they go to the first device to be added up and
+# the total comes back (the picture calls it "update values"), so lesson 03's formula still gives the bytes.
+# On whole GPUs the all-reduce is a **collective**, an op that all the devices run together, and `xray`
+# reports what each puts in: one gradient, the size of the model. We check whichever we have.
 
 # %%
 model_bytes = 4 * model.count_params()

@@ -203,8 +203,9 @@ def trains_the_same(model):
 # ### 2. Accumulation
 #
 # Lesson 06 worked through the batch in micro-batches, and added up their gradients. With four of them, the
-# device holds the activations of 2,000 rows at a time. It also holds the whole batch, and the running total,
-# which is one more tensor for each weight.
+# device holds the activations of 2,000 rows at a time. It also holds the running total, which is one more
+# tensor for each weight. The rest of the batch waits on the host. (Logical CPUs share one allocator with the
+# host, so there our measurement counts it too.)
 
 # %%
 peaks["accumulation"], model = measure(lambda: mgpu.exact(build(), micro_batches=4))
@@ -410,8 +411,8 @@ small
 # Each bar is the predicted peak on the fullest device, for one way of training: `single` is no cure, and
 # `mirrored` is replicas. Its colours show what is held at that moment, which here comes before the weights'
 # gradients exist. The diamond is the **floor**, the least that the step could need if its ops ran in the
-# luckiest order. The verdict is "no" if even the floor is over the limit, "yes" if the peak is under it, and
-# "tight" in between.
+# luckiest order. The verdict is "no" if even the floor is over the limit, "yes" if the peak is within 70% of
+# it, and "tight" in between. That margin is there because a step can fail before the memory is full.
 #
 # Here at last is the split's whole gain, activations included. Replicas fit too, because this step's trouble
 # is its rows. The advice under the picture, which is code that you can paste, prefers them, since they also
@@ -424,7 +425,7 @@ small
 # roughly alike.
 
 # %%
-in_four = mgpu.plan(build, 8000, memory="70MB").options["accumulate"]
+in_four = mgpu.plan(build, 8000, memory="85MB").options["accumulate"]
 options = {"no cure": small.options["single"], "accumulation": in_four}
 options |= {"recomputation": small.options["recompute"], "mixed precision": small.options["mixed-precision"]}
 assert in_four.setting == "4 micro-batches"
@@ -439,8 +440,9 @@ plt.legend()
 plt.show()
 
 # %% [markdown]
-# It follows the measurements, but on CPUs it tends to fall short of them, and mixed precision in particular
-# saves less than it predicts. So read a narrow "yes" as "probably".
+# It follows the measurements. `plan` predicts what a GPU holds, so on logical CPUs it falls short in two
+# places. Their allocator also counts the batch that waits on the host, and some of their `float16` ops make
+# `float32` copies.
 #
 # The second test is against real GPUs. The wiki of the Shamu cluster, at the University of Texas at San
 # Antonio, **published** runs of lesson 04's CNN with ever wider dense layers (2021, with an older
@@ -481,11 +483,14 @@ for widths, outcomes in published.items():
 
 # %% [markdown]
 # Wherever `plan` says "yes" or "no", the published run agrees. The fifth model is this lesson's question, as
-# it happened to someone. Its $W$ is 2 GB, so $4W$ and $5W$ both seem to fit. But `plan` adds working space
-# for Adam's update, twice the size of the largest weight, and here one weight is nearly all of $W$. That
-# brings one K80 to the brink, and the all-reduce buffer takes four well past it. Both are called "tight". So
-# `plan` shows which run is in more danger, but could not have promised that one would finish and the other
-# fail. Nor can we be sure that the TensorFlow of 2021 spent its bytes in just this way.
+# it happened to someone. Its $W$ is 2 GB, so a K80 has room for $6W$, and both $4W$ and $5W$ seem to fit. But
+# here one weight is nearly all of $W$, so every temporary copy of that weight costs almost a whole $W$ more.
+# `plan` counts two such copies for Adam's update, and calls both runs "tight". It shows which run is in more
+# danger, but could not have promised that one would finish and the other fail.
+#
+# This course's tests repeat the case on **simulated** GPUs, with a 25th of the weights and of the memory, and
+# with Adam's update as one op, as Keras had it in 2021. There too it trains on one GPU, and runs out of
+# memory on four.
 #
 # Splitting would hardly have helped. A stage is made of whole layers, so one device would still hold that
 # giant, and would be spared only the buffer. Splitting is lean when the weights are spread over many layers.
@@ -502,11 +507,11 @@ def what_if(width=8000, batch=256, gib=16, gpus=4):
 
 
 large = what_if()
-assert [large.options[way].verdict for way in ("single", "mirrored", "split")] == ["yes", "no", "yes"]
+assert [large.options[way].verdict for way in ("single", "mirrored", "split")] == ["tight", "no", "yes"]
 large
 
 # %% [markdown]
-# On paper it fits on one GPU, just, and not on four. This step is all fixed cost, so the cures that shrink
+# It may just fit on one GPU, and it cannot fit on four. This step is all fixed cost, so the cures that shrink
 # activations do nothing, and accumulation, with its running total, makes matters worse. Only the split has
 # room to spare.
 #
@@ -546,7 +551,7 @@ display(panel._repr_mimebundle_() | saved_form, raw=True)
 #
 # - **You do not get the whole GPU.** CUDA, NVIDIA's runtime, takes a part, and cuDNN, its library of layers,
 #   borrows working space. Free memory can also be *fragmented*, in pieces too small for the next tensor.
-#   `plan` counts none of these, so leave a margin, and try one step before you submit a long job.
+#   `plan` only leaves a margin for these, so try one step before you submit a long job.
 # - **`nvidia-smi` does not show the peak.** It shows what TensorFlow has reserved, which by default is nearly
 #   everything. Ask `get_memory_info`, which on a GPU needs no cap.
 # - **Rule out the neighbours.** An error at the very start often means that another process holds the

@@ -574,8 +574,11 @@ scratch.cleanup()  # every process has ended, and we are done with their files
 #
 # - **Fill one node first.** The network between nodes is usually slower than the links inside one, and every
 #   step sends the gradients across it. Time a short job on one node and on two before you pay for a long one.
+# - **Ask for NCCL.** A plain `MultiWorkerMirroredStrategy` sends the gradients through the hosts, and does
+#   not use NCCL, NVIDIA's all-reduce library, unless its `communication_options` ask for it. `join_cluster`
+#   asks whenever each replica has a whole GPU of its own.
 # - **Give every worker the same number of GPUs.** `join_cluster` refuses anything else. Keep to one task on
-#   each node: NCCL, NVIDIA's all-reduce library, may fail to reach GPUs that belong to another task.
+#   each node: NCCL may fail to reach GPUs that belong to another task.
 # - **More replicas divide the same batch.** If you enlarge it to keep them busy, retune the learning rate.
 # - **The warning must be long enough** for one step and one save. Time a save of your real model on the
 #   shared file system, and raise the 120 if it is close.

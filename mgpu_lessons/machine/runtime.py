@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from mgpu_lessons import private_names
 from mgpu_lessons.errors import MgpuError, warn
 from mgpu_lessons.machine import inventory, tensorflow_gpus
 from mgpu_lessons.machine.choice import Choice, load_choice, picked_from, within_grant
@@ -127,27 +128,18 @@ def _start_tensorflow(tf: Any, remembered: Choice, count: int | None, memory: in
     picked = picked_from(choice, found.usable)
     layout = choose_layout(picked or found.preferred, count or choice.devices, memory)
     wanted = picked_from(remembered, found.granted) if picked else found.granted
-    for message in (*found.faults_of(wanted), notice, *found.notes_on(layout.gpus, picked=bool(picked))):
-        if message:
-            warn(str(message))
-    _warn_of_needless_cut(layout, found.preferred)
+    notes = [*found.notes_on(layout.gpus, picked=bool(picked)), *found.notes_on_cutting(layout)]
+    for message in filter(None, [*found.faults_of(wanted), notice, *notes]):
+        warn(str(message))
     _check_free_memory(layout)
     try:
         with tensorflow_gpus.refusals_explained(tf, layout.gpus):
             _configure(tf, layout, [physical[gpu] for gpu in layout.gpus])
     except RuntimeError as error:
+        if not private_names.tensorflow_has_started():
+            raise
         raise MgpuError(f"TensorFlow has already started with other devices. {RESTART}") from error
     return layout
-
-
-def _warn_of_needless_cut(layout: Layout, gpus: Sequence[Gpu]) -> None:
-    free = [gpu for gpu in gpus if not inventory.is_busy(gpu)]
-    if layout.kind == "shared-gpu" and len(free) >= layout.count:
-        warn(
-            f"You picked fewer than {layout.count} GPUs, so one is cut into {layout.count} logical ones, "
-            f"although {len(free)} are free. To use whole GPUs, pick {layout.count} with mgpu.pick_gpus() "
-            "and restart the kernel."
-        )
 
 
 def _configure(tf: Any, layout: Layout, physical_gpus: Sequence[Any]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mgpu_lessons.machine import cuda, faults, inventory, visibility
 from mgpu_lessons.machine.faults import Fault, Obstacle
 from mgpu_lessons.machine.inventory import Driver, Gpu, is_mig
+from mgpu_lessons.machine.layout import Layout
 
 FEWEST_MULTIPROCESSORS = 8  # TensorFlow's own mark for a GPU that is too small beside a larger one
 
@@ -46,6 +47,18 @@ class Survey:
             problem = "NCCL does not work between MIG instances, so gradients are added up by slower copies."
             notes.append(Fault(problem, "The results are the same. For speed, ask for whole GPUs."))
         return notes
+
+    def notes_on_cutting(self, layout: Layout) -> list[Fault]:
+        """Return a note if the pick makes this layout cut up one GPU, although enough are free."""
+        free = [gpu for gpu in self.preferred if not inventory.is_busy(gpu)]
+        if layout.kind != "shared-gpu" or len(free) < layout.count:
+            return []
+        problem = (
+            f"You picked fewer than {layout.count} GPUs, so one is cut into {layout.count} logical ones, "
+            f"although {len(free)} are free."
+        )
+        fix = f"To use whole GPUs, pick {layout.count} with mgpu.pick_gpus() and restart the kernel."
+        return [Fault(problem, fix)]
 
 
 def survey(*, start_cuda: bool = False) -> Survey:

@@ -40,9 +40,9 @@ def refusals_explained(tf: Any, gpus: Sequence[Gpu]) -> Iterator[None]:
     """Raise our own error if another process takes an exclusive GPU just before TensorFlow starts on it."""
     try:
         yield
-    except tf.errors.InternalError as error:
+    except (tf.errors.InternalError, RuntimeError) as error:
         exclusive = [gpu for gpu in gpus if inventory.compute_mode(gpu) == "exclusive"]
-        if not exclusive or "DEVICE_UNAVAILABLE" not in error.message:
+        if not exclusive or "DEVICE_UNAVAILABLE" not in str(error):
             raise
         taken = next((gpu for gpu in exclusive if inventory.other_processes(gpu)), exclusive[0])
         raise MgpuError(str(faults.exclusive_fault(taken))) from error

@@ -89,7 +89,7 @@ def examine(progress: Callable[[str], None]) -> Report:
     return Report(
         sections={name: rows for name, (rows, _) in findings.items()},
         faults=list(dict.fromkeys(fault for _, some in findings.values() for fault in some)),
-        notes=found.notes_on(picked or found.preferred, picked=bool(picked)),
+        notes=found.notes_on(picked or found.preferred, picked=bool(picked)) + found.notes_on_cutting(layout),
         machine=_in_one_line(found),
         extra_seconds=extra_seconds,
     )
