@@ -313,8 +313,8 @@ plt.show()
 #
 # On CPUs, splitting seems to have done little. That is the fault of the instrument: logical CPUs share one
 # allocator, so the bar is the total for both devices, and a split moves bytes without removing any. Its gain
-# showed in what each device holds. Each GPU has an allocator of its own, so there the bar should be a little
-# over half as long as the first.
+# showed in what each device holds. Each GPU has an allocator of its own, so there the bar should be about
+# half as long as the first.
 #
 # ## The usual mistakes
 #
@@ -440,9 +440,9 @@ plt.legend()
 plt.show()
 
 # %% [markdown]
-# It follows the measurements. `plan` predicts what a GPU holds, so on logical CPUs it falls short in two
-# places. Their allocator also counts the batch that waits on the host, and some of their `float16` ops make
-# `float32` copies.
+# It follows the measurements, and tends to fall a little short of them, which is one reason for its margin.
+# It predicts what a GPU holds. On logical CPUs the gap is wider for accumulation, since their allocator also
+# counts the batch that waits on the host, and it can be wider for mixed precision.
 #
 # The second test is against real GPUs. The wiki of the Shamu cluster, at the University of Texas at San
 # Antonio, **published** runs of lesson 04's CNN with ever wider dense layers (2021, with an older
