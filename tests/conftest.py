@@ -1,6 +1,5 @@
 import ctypes
 import gc
-import itertools
 import os
 import shutil
 import tempfile
@@ -48,13 +47,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_left_out(item):
+    left_out = [] if config.pick else [item for item in items if item.get_closest_marker("gpu")]
+    sweeps = defaultdict(list)
+    for item in items:
         if item.get_closest_marker("sweep") and config.getoption("--thin-sweeps"):
-            return next(places[item.originalname]) % 4 != 0
-        return item.get_closest_marker("gpu") and not config.pick
-
-    places = defaultdict(itertools.count)
-    left_out = [item for item in items if is_left_out(item)]
+            sweeps[item.originalname].append(item)
+    for cases in sweeps.values():  # counted from the end, where the hardest cases are
+        left_out += [case for case in cases if case not in cases[::-4]]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 

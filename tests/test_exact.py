@@ -124,6 +124,7 @@ class OwnCall(keras.losses.Loss):
         (OwnCall(), None),
     ],
 )
+@pytest.mark.sweep
 def test_scalar_losses_and_metrics(rt, loss, weights):
     settings = sgd(loss, metrics=[training.scalar_mean, training.scalar_sum, "mae"])
     assert_same_training(rt, *pair(rt, dense, settings), X, Y, sample_weight=weights, **BATCH)

@@ -61,6 +61,7 @@ def test_sparse_inputs(rt):
 @pytest.mark.parametrize(
     ("replicas", "micro_batches", "eagerly"), [(4, 1, False), (0, 20, False), (2, 2, True)]
 )
+@pytest.mark.sweep
 def test_evaluate_predict_and_the_batch_methods(rt, replicas, micro_batches, eagerly):
     stock, exact = pair(rt, dense, sgd(metrics=["mae"], run_eagerly=eagerly), replicas, micro_batches)
     for call in (

@@ -111,6 +111,7 @@ def test_survives_save_and_load(rt, tmp_path):
 @pytest.mark.parametrize(
     "imports", ["mgpu_lessons, keras", "keras, mgpu_lessons", "mgpu_lessons, tensorflow, keras"]
 )
+@pytest.mark.sweep
 def test_loading_where_the_device_is_missing_warns_and_keeps_the_name(rt, tmp_path, imports):
     model = stack(rt.devices)
     model.save(tmp_path / "model.keras")

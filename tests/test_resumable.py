@@ -68,6 +68,7 @@ def from_csv(folder):
     ],
     ids=["dataset", "arrays, stock replicas", "csv, exact"],
 )
+@pytest.mark.sweep
 def test_bit_identical_after_stops_within_an_epoch_and_at_its_end(rt, tmp_path, data, replicas, exact):
     def fresh():
         with scope(rt, replicas):

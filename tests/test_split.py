@@ -64,6 +64,7 @@ def test_every_optimizer_keeps_its_slots_and_updates_beside_the_weights(rt, name
     ],
     ids="+".join,
 )
+@pytest.mark.sweep
 def test_options_of_the_optimizer_and_the_layers_move_only_scalars(rt, options):
     def build():
         limit = keras.constraints.MaxNorm(0.9)

@@ -146,6 +146,7 @@ def test_collectives_are_reported_apart(rt):
 @pytest.mark.equality
 @pytest.mark.parametrize("replicas", [None, 2])
 @pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.sweep
 def test_training_goes_on_as_if_nothing_had_happened(rt, replicas, trained):
     strategy = rt.strategy(replicas) if replicas else tf.distribute.get_strategy()
 
