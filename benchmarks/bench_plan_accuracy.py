@@ -54,28 +54,30 @@ from benchmarks.measure import compiled
 from benchmarks.plan_models import MODELS
 from mgpu_lessons.analysis.allocator import peak_bytes
 from mgpu_lessons.analysis.plan.footprint import Updates
-from mgpu_lessons.analysis.plan.options import SURE_SHARE, Planner
+from mgpu_lessons.analysis.plan.options import Planner
 from mgpu_lessons.analysis.plan.trace import trace
 from mgpu_lessons.machine import runtime
+from mgpu_lessons.private_names import same_ops_on_any_machine
 from mgpu_lessons.units import GIB, MIB
 
 
-def predicted(name: str) -> dict[str, mgpu.Option]:
-    """The options of `plan`, with a fixed number of micro-batches in place of the fewest that fit."""
+def predicted(name: str) -> dict[str, tuple[mgpu.Option, int]]:
+    """Each option, and the least memory that gets it a "yes". The number of micro-batches is fixed."""
     build, batch_size = MODELS[name]
     runtime.start(devices=1)
-    options = mgpu.plan(build, batch_size, 80 * GIB, devices=DEVICES).options
-    if name in SINGLE_ONLY:
-        return {"single": options["single"]}
-    planner = Planner(trace(build), Updates.of(keras.optimizers.Adam()), batch_size, 80 * GIB)
-    return options | {"accumulate": planner.in_micro_batches(MICRO_BATCHES)}
+    with same_ops_on_any_machine():
+        planner = Planner(trace(build), Updates.of(keras.optimizers.Adam()), batch_size, 80 * GIB)
+        options = {"single": planner.single()}
+        if name not in SINGLE_ONLY:
+            options = planner.options(DEVICES, trace(build, "mixed_float16"))
+            options["accumulate"] = planner.in_micro_batches(MICRO_BATCHES)
+    return {kind: (option, planner.sure_memory(option.peak_bytes)) for kind, option in options.items()}
 
 
-def measured(name: str, option: mgpu.Option) -> int | None:
+def measured(name: str, option: mgpu.Option, memory: int) -> int | None:
     """The peak, or None if the run is out of memory."""
-    warnings.simplefilter("ignore", mgpu.MgpuWarning)  # most numbers are zeros here
     build, batch_size = MODELS[name]
-    rt = runtime.start(devices=DEVICES, memory=math.ceil(option.peak_bytes / SURE_SHARE / MIB) * MIB)
+    rt = runtime.start(devices=DEVICES, memory=math.ceil(memory / MIB) * MIB)
     names: dict[str, Any] = {"build": build, "keras": keras, "mgpu": mgpu, "rt": rt, "tf": tf}
     try:
         with contextlib.redirect_stdout(io.StringIO()):
@@ -85,8 +87,11 @@ def measured(name: str, option: mgpu.Option) -> int | None:
             compiled(model)
         x = np.ones((batch_size, *model.inputs[0].shape[1:]), model.inputs[0].dtype)
         return peak_bytes(lambda: model.train_on_batch(x, np.zeros(batch_size, "int64")), *rt.devices)
-    except tf.errors.ResourceExhaustedError:
-        return None
+    except tf.errors.OpError as error:
+        # When cuDNN's trials find no room, the error is a NotFoundError.
+        if isinstance(error, tf.errors.ResourceExhaustedError) or "RESOURCE_EXHAUSTED" in error.message:
+            return None
+        raise
 
 
 def cell(option: mgpu.Option, peak: int | None) -> str:
@@ -97,19 +102,21 @@ def cell(option: mgpu.Option, peak: int | None) -> str:
     )
 
 
+warnings.simplefilter("ignore")  # most numbers are zeros here, which misleads the checks of `exact`
 chosen = [name for name in MODELS if not sys.argv[1:] or any(word in name for word in sys.argv[1:])]
 within: dict[str, list[bool]] = {}
 out_of_memory = 0
 with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
     plans = dict(zip(chosen, pool.map(predicted, chosen, chunksize=1), strict=True))
     runs = {
-        (name, kind): pool.apply_async(measured, (name, option))
+        (name, kind): pool.apply_async(measured, (name, *option_and_memory))
         for name in chosen
-        for kind, option in plans[name].items()
+        for kind, option_and_memory in plans[name].items()
     }
     print("Predicted peak as a multiple of the measured one")
     print(f"| Model | Batch | {' | '.join(max(plans.values(), key=len))} |")
-    for name, options in plans.items():
+    for name in chosen:
+        options = {kind: option for kind, (option, _) in plans[name].items()}
         peaks = {kind: runs[name, kind].get() for kind in options}
         cells = [cell(options[kind], peak) for kind, peak in peaks.items()]
         print(f"| {name} | {MODELS[name][1]} | {' | '.join(cells)} |", flush=True)

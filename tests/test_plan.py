@@ -100,6 +100,12 @@ def test_the_verdict_turns_at_the_floor_and_at_a_margin_above_the_peak():
     assert verdicts == ["no", "tight", "tight", "yes"]
 
 
+def test_convolutions_need_room_for_their_trials():
+    sure = mgpu.plan(reference_cnn, 64, "1GB").options["single"].peak_bytes / 0.7
+    found = [mgpu.plan(reference_cnn, 64, sure + room * 2**20).options["single"].verdict for room in (63, 65)]
+    assert found == ["tight", "yes"]
+
+
 # Runs on K80s, from the University of Texas at San Antonio's Shamu cluster wiki (2021).
 @pytest.mark.parametrize(
     ("widths", "on_one", "on_four"),

@@ -13,10 +13,13 @@ from mgpu_lessons.analysis.plan.result import Option, Verdict
 from mgpu_lessons.analysis.plan.trace import Trace
 from mgpu_lessons.training import stages
 from mgpu_lessons.training.exact import MAX_MICRO_BATCHES
-from mgpu_lessons.units import counted
+from mgpu_lessons.units import MIB, counted
 
 # Of the memory. A predicted peak can be a fifth too low, and free memory can be fragmented.
 SURE_SHARE = 0.7
+CONVOLUTION_TRIALS = (
+    64 * MIB
+)  # in its first step, TensorFlow tries cuDNN's algorithms in buffers of their own
 RECOMPUTED = """\
 class Recomputed(keras.layers.Wrapper):
     def call(self, inputs):
@@ -122,8 +125,12 @@ class Planner:
     def most_stages(self) -> int:
         return max(1, sum(bool(unit.weights) for unit in self.trace.row.units))
 
+    def sure_memory(self, peak: int) -> int:
+        """Return the least memory for which a step with this peak gets a "yes"."""
+        return math.ceil(peak / SURE_SHARE) + CONVOLUTION_TRIALS * self.trace.has_convolutions
+
     def _option(self, found: Footprint, setting: str, code: str) -> Option:
-        verdict: Verdict = "yes" if found.peak <= SURE_SHARE * self.memory else "tight"
+        verdict: Verdict = "yes" if self.sure_memory(found.peak) <= self.memory else "tight"
         if found.floor > self.memory:
             verdict = "no"
         return Option(found.floor, found.peak, verdict, found.parts, setting, code)

@@ -29,6 +29,7 @@ class Trace:
     ops: list[Op]
     gradients: dict[int, list[Buffer]]  # by the id of the weight
     input_bytes: int  # of one example
+    has_convolutions: bool
 
 
 @contextmanager
@@ -87,7 +88,9 @@ def trace(build: Callable[[], Any], policy: Any = None) -> Trace:
         for weight, tensors in zip(model.trainable_weights, parts, strict=True)
     }
     _name_kinds(ops, gradients)
-    return Trace(model, row, [op for op in ops if op.reads or op.makes], gradients, input_bytes)
+    has_convolutions = any(op.type.startswith(("Conv", "DepthwiseConv")) for op in operations)
+    kept = [op for op in ops if op.reads or op.makes]
+    return Trace(model, row, kept, gradients, input_bytes, has_convolutions)
 
 
 def _set_apart(inputs: list[Buffer]) -> int:
