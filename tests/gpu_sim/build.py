@@ -60,7 +60,11 @@ def built(*, with_twin):
             folder / "driver/libgpu_sim.so", [*sorted(SOURCES.glob("*.[ch]")), Path(__file__)], _build_driver
         )
         if with_twin:
-            _build_if_changed(folder / "driver/libgpu_sim_twin.so", [SOURCES / "cpu_twin.cc"], _build_twin)
+            _build_if_changed(
+                folder / "driver/libgpu_sim_twin.so",
+                [SOURCES / "cpu_twin.cc", SOURCES / "images.hh"],
+                _build_twin,
+            )
     return folder
 
 
@@ -96,7 +100,7 @@ def _build_twin(library, sources):
     options = ["-std=c++17", "-DNDEBUG", "-DEIGEN_MAX_ALIGN_BYTES=64", "-fno-access-control"]
     options += ["-O2", "-fno-inline-functions", "-isystem", _tensorflow() / "include"]
     linking = [f"-L{_tensorflow()}", "-l:libtensorflow_framework.so.2", f"-L{library.parent}", "-lgpu_sim"]
-    subprocess.run(["g++", *FLAGS, *options, *sources, "-o", library, *linking], check=True)
+    subprocess.run(["g++", *FLAGS, *options, sources[0], "-o", library, *linking], check=True)
 
 
 def _default_functions(include):
