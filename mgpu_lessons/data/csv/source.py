@@ -179,6 +179,13 @@ def _line_ends(data: bytes) -> int:
 def _whole_rows(separator: str) -> Any:
     """A quote counts only at the start of a cell. One that spans lines must also end its cell."""
     ends = re.escape(separator).encode() + rb"\r\n"
-    spanning = rb'"(?:[^"]++|"")*+" *?(?=[%b])' % ends
-    cell = rb' *+(?:%b|"(?:[^"\r\n]++|"")*+"[^%b]*+|(?!")[^%b]*+)' % (spanning, ends, ends)
-    return re.compile(rb"(?:%b(?:%b%b)*+(?:\r\n?+|\n))*+" % (cell, re.escape(separator).encode(), cell))
+    spanning = rb'"%b" *?(?=[%b])' % (_any_number_of(rb'[^"]++|""'), ends)
+    in_one_line = rb'"%b"[^%b]*+' % (_any_number_of(rb'[^"\r\n]++|""'), ends)
+    cell = rb' *+(?:%b|%b|(?!")[^%b]*+)' % (spanning, in_one_line, ends)
+    row = rb"%b%b(?:\r\n?+|\n)" % (cell, _any_number_of(re.escape(separator).encode() + cell))
+    return re.compile(_any_number_of(row))
+
+
+def _any_number_of(pattern: bytes) -> bytes:
+    """Repeat without backtracking. Before Python 3.11.5, a failed turn is undone only if a branch follows."""
+    return rb"(?:%b|(?!))*+" % pattern
