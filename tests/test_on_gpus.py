@@ -101,7 +101,8 @@ def test_the_published_model_that_fits_one_k80_and_runs_out_of_memory_on_four(no
         import mgpu_lessons as mgpu
         rt = mgpu.setup(devices=4, memory={memory!r})
         import keras, numpy as np, tensorflow as tf
-        from tests.test_on_gpus import FusedAdam, reference_cnn
+        from mgpu_lessons.training.reference import reference_cnn
+        from tests.test_on_gpus import FusedAdam
         for count, strategy in ((1, tf.distribute.get_strategy()), (4, rt.strategy())):
             with strategy.scope():
                 model = reference_cnn({widths})
