@@ -93,8 +93,11 @@ class FusedAdam(keras.optimizers.Adam):
 @pytest.mark.slow
 @pytest.mark.sim
 def test_the_published_model_that_fits_one_k80_and_runs_out_of_memory_on_four(node):
-    """Widths 64, 50000, 10000 in 11,441 MiB, with a 25th of the weights and of the memory."""
-    widths, memory = (64, 10_000, 2_000), "458MiB"
+    """Widths 64, 50000, 10000 in 11,441 MiB, with a 25th of the weights.
+
+    A 25th of the memory is 458 MiB. We allow a little more, because the allocator's rounding does not shrink.
+    """
+    widths, memory = (64, 10_000, 2_000), "490MiB"
     node(boards(4))
     printed = processes.python(
         f"""

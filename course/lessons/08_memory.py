@@ -488,9 +488,8 @@ for widths, outcomes in published.items():
 # `plan` counts two such copies for Adam's update, and calls both runs "tight". It shows which run is in more
 # danger, but could not have promised that one would finish and the other fail.
 #
-# This course's tests repeat the case on **simulated** GPUs, with a 25th of the weights and of the memory, and
-# with Adam's update as one op, as Keras had it in 2021. There too it trains on one GPU, and runs out of
-# memory on four.
+# This course's tests repeat the case on **simulated** GPUs, about 25 times smaller, and with Adam's update as
+# one op, as Keras had it in 2021. There too it trains on one GPU, and runs out of memory on four.
 #
 # Splitting would hardly have helped. A stage is made of whole layers, so one device would still hold that
 # giant, and would be spared only the buffer. Splitting is lean when the weights are spread over many layers.
