@@ -56,6 +56,8 @@ def pytest_collection_modifyitems(config, items):
         left_out += [case for case in cases if case not in cases[::-4]]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+    # Notebooks take longest. Run last, they would leave one of the two processes idle.
+    items.sort(key=lambda item: not (item.get_closest_marker("slow") and "page" in item.fixturenames))
 
 
 def pytest_collection_finish():
