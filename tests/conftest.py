@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import tempfile
+import warnings
 from collections import defaultdict
 
 import pynvml
@@ -41,7 +42,8 @@ def pytest_configure(config):
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     startup.import_tensorflow()
-    config.runtime = runtime.start(devices=devices, precise=True)
+    with warnings.catch_warnings(action="default"):  # a notice about the user's GPUs is no failure
+        config.runtime = runtime.start(devices=devices, precise=True)
     if config.pick and config.runtime.kind == "cpu":
         raise pytest.UsageError("TensorFlow can use no GPU here; `mgpu doctor` says why.")
 
